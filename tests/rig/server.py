@@ -1,12 +1,14 @@
 """What all throwaway servers share: a folder, a port and a process that cannot outlive us."""
 
 import atexit
+import contextlib
 import os
 import pwd
 import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -133,11 +135,14 @@ class Server:
         server = psutil.Process(self._process.pid)
         total = 0.0
         for process in [server, *server.children()]:
-            try:
+            with contextlib.suppress(psutil.NoSuchProcess, OSError):  # it has just ended
                 times = process.cpu_times()
-            except psutil.NoSuchProcess:
-                continue
-            total += times.user + times.system + times.children_user + times.children_system
+                total += times.children_user + times.children_system
+                if psutil.LINUX:
+                    # The process's CPU clock counts nanoseconds, where `times` counts 10 ms ticks.
+                    total += time.clock_gettime(~process.pid << 3 | 2)
+                else:
+                    total += times.user + times.system
         return total
 
     def _has_started(self):

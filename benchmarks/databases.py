@@ -1,0 +1,75 @@
+"""The databases that scenarios run on. Servers start on first use and serve the whole run."""
+
+import contextlib
+import dataclasses
+import functools
+import sqlite3
+import tempfile
+from collections.abc import Callable
+
+from tests import rig
+
+ITEMS = 100_000
+ROUND_TRIP = 0.002
+
+running = contextlib.ExitStack()
+
+
+@dataclasses.dataclass(frozen=True)
+class Database:
+    """Where a contender connects, and the server's CPU clock if there is a server."""
+
+    url: str | None
+    cpu_seconds: Callable[[], float] | None = None
+
+
+def no_database():
+    """For scenarios on null connections."""
+    return Database(None)
+
+
+@functools.cache
+def postgres():
+    """PostgreSQL on loopback."""
+    server = running.enter_context(rig.Postgres(shared_buffers="128MB", max_wal_size="1GB"))
+    server.sql("create table items (id int primary key, name text not null)")
+    server.sql(f"insert into items select n, 'item ' || n from generate_series(1, {ITEMS}) n")
+    server.sql("vacuum analyze items")
+    return Database(server.url, server.cpu_seconds)
+
+
+@functools.cache
+def distant_postgres():
+    """The same server, a 2 ms round trip away."""
+    line = running.enter_context(rig.DelayLine(postgres().url, ROUND_TRIP))
+    return dataclasses.replace(postgres(), url=line.url)
+
+
+@functools.cache
+def mariadb():
+    """MariaDB on loopback."""
+    server = running.enter_context(rig.MariaDB())
+    server.sql("create database bench")
+    server.sql("create table bench.items (id int primary key, name varchar(20) not null)")
+    fill = f"insert into items select seq, concat('item ', seq) from seq_1_to_{ITEMS}"
+    server.sql(fill, database="bench")
+    return Database(server.url_for("bench"), server.cpu_seconds)
+
+
+def sqlite():
+    """A new file for each contender, in WAL mode, which also has a table `counter(n)`."""
+    path = running.enter_context(tempfile.TemporaryDirectory(prefix="asyncpool-")) + "/bench.db"
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        connection.executescript(f"""
+            pragma journal_mode = wal;
+            create table counter as select 0 as n;
+            create table items (id integer primary key, name text not null);
+            with recursive ids(n) as (select 1 union all select n + 1 from ids where n < {ITEMS})
+            insert into items select n, 'item ' || n from ids;
+        """)
+    return Database(f"sqlite:///{path}")
+
+
+def sqlite_path(url):
+    """Return the file of a URL from `sqlite`."""
+    return url.removeprefix("sqlite:///")
