@@ -79,7 +79,8 @@ _SERVER_SETTINGS = """application_name array_nulls backend_flush_after backslash
     join_collapse_limit lc_messages lc_monetary lc_numeric lc_time lo_compat_privileges
     local_preload_libraries lock_timeout logical_decoding_work_mem maintenance_io_concurrency
     maintenance_work_mem max_stack_depth options password_encryption plan_cache_mode
-    quote_all_identifiers random_page_cost recursive_worktable_factor role row_security
+    quote_all_identifiers random_page_cost recursive_worktable_factor
+    restrict_nonsystem_relation_kind role row_security
     scram_iterations search_path seq_page_cost session_preload_libraries session_replication_role
     standard_conforming_strings statement_timeout stats_fetch_consistency synchronize_seqscans
     synchronous_commit tcp_keepalives_count tcp_keepalives_idle tcp_keepalives_interval
@@ -87,7 +88,7 @@ _SERVER_SETTINGS = """application_name array_nulls backend_flush_after backslash
     transaction_timeout transform_null_equals work_mem xmlbinary xmloption"""
 _SETTING_FAMILIES = re.compile(
     r"\w+(\.[\w$]+)+|(jit|geqo)(_\w+)?"
-    r"|(debug|enable|log|(max_|min_)?parallel|trace|track|vacuum)_\w+"
+    r"|(debug|enable|log|(max_|min_)?parallel|trace|track|vacuum|wal)_\w+"
 )
 
 
