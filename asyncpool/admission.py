@@ -1,0 +1,117 @@
+"""Borrowers who cannot be served at once: who may wait, and the errors for the rest."""
+
+from __future__ import annotations
+
+from asyncpool.diagnosis import Explainer, borrowed_at
+from asyncpool.entry import Loan
+from asyncpool.errors import PoolDeadlock, PoolError, PoolTimeout, TooManyWaiters
+from asyncpool.events import describe
+from asyncpool.filler import Filler
+from asyncpool.runtime import Runtime
+from asyncpool.timing import after
+from asyncpool.turn import WriteTurn
+
+
+class Admission:
+    """Puts borrowers in line, and fails those for whom waiting is pointless."""
+
+    def __init__(self, runtime: Runtime, filler: Filler, explainer: Explainer) -> None:
+        self._runtime = runtime
+        self._bag = runtime.bag
+        self._filler = filler
+        self._explainer = explainer
+
+    def admit(self, loan: Loan, timeout: float | None) -> None:
+        """Put `loan` in line for a connection, or raise."""
+        bag, config = self._bag, self._runtime.config
+        ahead = len(bag.waiters)
+        if timeout == 0 or (config.max_waiters is not None and ahead >= config.max_waiters):
+            # Waiting for a ping or a reset is not queueing behind other borrowers.
+            if bag.spare <= ahead or bag.paused:
+                self._filler.balance(turned_away=1)
+                raise self.timed_out(loan) if timeout == 0 else self._turned_away()
+            if timeout == 0:
+                timeout = config.cleanup_timeout
+        bag.handoff.enter(loan, after(loan.since, timeout))
+        if bag.idle or len(bag.entries) < config.max_size:
+            self._filler.balance()
+        else:
+            self.break_deadlock(loan)
+
+    def admit_writer(self, loan: Loan, timeout: float | None, turn: WriteTurn) -> None:
+        """Put `loan` in line for the write turn, which someone else has, or raise."""
+        holder, max_waiters = turn.holder, self._runtime.config.max_waiters
+        assert holder is not None
+        if holder.entry is not None and holder.task is loan.task:
+            self._runtime.counters.deadlocks += 1
+            raise self._error(
+                PoolDeadlock,
+                f"the write at {borrowed_at(loan)} would wait for its own task's transaction, "
+                f"begun at {borrowed_at(holder)}; use that transaction's connection",
+            )
+        if max_waiters is not None and len(turn.line.waiters) >= max_waiters:
+            raise self._turned_away()
+        turn.line.enter(loan, after(loan.since, timeout))
+
+    def break_deadlock(self, newest: Loan | None = None) -> None:
+        """Fail one waiter if every connection is held by a task that is in line for another."""
+        bag = self._bag
+        victim = None
+        for entry in bag.entries.values():
+            holder = entry.loan
+            if holder is None or not holder.scoped:
+                return
+            waiter = bag.waiters.get(holder.task)
+            if waiter is None or waiter.future.done():
+                return
+            if victim is None or waiter is newest:
+                victim = waiter
+        if victim is not None and self._filler.room <= 0:
+            bag.handoff.fail(victim, self._deadlocked)
+
+    def charge_bad_connection(self, error: BaseException) -> None:
+        """Count a failed ping against the oldest waiter, whose connection it would have been."""
+        config = self._runtime.config
+        oldest = next(iter(self._bag.waiters.values()), None)
+        if oldest is None or config.bad_connection_tolerance is None:
+            return
+        oldest.bad_connections += 1
+        if oldest.bad_connections > config.max_size + config.bad_connection_tolerance:
+            headline = (
+                f"gave up after {oldest.bad_connections} bad connections in a row, "
+                f"the last with {describe(error)}"
+            )
+            self._runtime.counters.timeouts += 1
+            self._bag.handoff.fail(oldest, lambda _: self._error(PoolTimeout, headline, error))
+
+    def timed_out(self, loan: Loan, cause: str | None = None) -> PoolError:
+        self._runtime.counters.timeouts += 1
+        waited = self._runtime.clock.now() - loan.since
+        return self._error(
+            PoolTimeout, f"no connection after {waited:.3g}s: {cause or self._explainer.cause()}"
+        )
+
+    def _turned_away(self) -> PoolError:
+        self._runtime.counters.rejections += 1
+        limit = self._runtime.config.max_waiters
+        return self._error(
+            TooManyWaiters, f"the line is full (max_waiters {limit}): {self._explainer.cause()}"
+        )
+
+    def _deadlocked(self, loan: Loan) -> PoolError:
+        self._runtime.counters.deadlocks += 1
+        return self._error(
+            PoolDeadlock,
+            f"deadlock at {borrowed_at(loan)}: every connection is held by a task that is "
+            "waiting for another; pass the first connection on instead",
+        )
+
+    def _error(
+        self, kind: type[PoolError], headline: str, cause: BaseException | None = None
+    ) -> PoolError:
+        runtime = self._runtime
+        error = kind(self._explainer.explain(headline))
+        error.__cause__ = cause or runtime.connect_error
+        if runtime.events.listeners:
+            runtime.clock.call_soon(lambda: runtime.events.emit("on_acquire_error", error))
+        return error

@@ -1,0 +1,70 @@
+"""Background work that the pool owns, each piece under a deadline."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any
+
+from asyncpool.timing import Clock
+
+# A deadline is counted in slices, so a blocked loop uses up one of them, not all.
+_SLICES = 4
+
+
+class Chore:
+    """Runs `work`, then calls `done` exactly once, with None or with what went wrong.
+
+    At the deadline it reports at once, so work that ignores cancellation holds nothing up.
+    """
+
+    __slots__ = ("_clock", "_what", "_limit", "_done", "_task", "_timer", "_slices_left")
+
+    def __init__(
+        self,
+        clock: Clock,
+        tasks: set[asyncio.Task[Any]],
+        what: str,
+        work: Coroutine[Any, Any, object],
+        limit: float | None,
+        done: Callable[[BaseException | None], None],
+    ) -> None:
+        self._clock = clock
+        self._what = what
+        self._limit = limit
+        self._done: Callable[[BaseException | None], None] | None = done
+        self._timer: asyncio.TimerHandle | None = None
+        self._slices_left = _SLICES
+        # Not create_task: an eager factory would start the work in the middle of bookkeeping.
+        context = Context()
+        self._task = asyncio.Task(work, loop=clock.loop, name=f"asyncpool {what}", context=context)
+        tasks.add(self._task)
+        self._task.add_done_callback(tasks.discard, context=context)
+        self._task.add_done_callback(self._finished, context=context)
+        self._next_slice()
+
+    def cancel(self) -> None:
+        """Stop the work. `done` will not be called."""
+        self._done = None
+        self._task.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _next_slice(self) -> None:
+        if self._limit is None or self._task.done():
+            return
+        if self._slices_left:
+            self._slices_left -= 1
+            self._timer = self._clock.call_later(self._limit / _SLICES, self._next_slice)
+        else:
+            self._report(TimeoutError(f"{self._what} took longer than {self._limit:g}s"))
+
+    def _finished(self, task: asyncio.Task[object]) -> None:
+        self._report(asyncio.CancelledError() if task.cancelled() else task.exception())
+
+    def _report(self, error: BaseException | None) -> None:
+        done = self._done
+        self.cancel()
+        if done is not None:
+            done(error)

@@ -1,0 +1,5 @@
+"""PostgreSQL through asyncpg."""
+
+from asyncpool.drivers.asyncpg.connector import AsyncpgConnector
+
+__all__ = ["AsyncpgConnector"]

@@ -1,0 +1,111 @@
+"""Where a borrowed asyncpg connection must do more than forward the call."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import asyncpg
+from asyncpg.connresource import ConnectionResource
+from asyncpg.transaction import Transaction
+
+from asyncpool import errors
+from asyncpool.handle import Dependent, Handle, Proxies
+
+# A real base class is the only thing that satisfies isinstance(conn, asyncpg.Connection).
+_ConnectionProxy: Any = asyncpg.connection._ConnectionProxy
+
+
+class ConnectionReleased(errors.ConnectionReleased, asyncpg.InterfaceError):
+    """Also the error that asyncpg raises for a released connection."""
+
+
+def _changes_listeners(name: str) -> Callable[..., Any]:
+    def method(self: AsyncpgHandle, *args: Any, **kwargs: Any) -> Any:
+        conn = self._use()
+        conn.session.has_listeners = True
+        if name in ("add_log_listener", "add_termination_listener"):
+            conn.session.listening_handle = self
+        return getattr(conn, name)(*args, **kwargs)
+
+    return method
+
+
+class AsyncpgHandle(Handle, _ConnectionProxy):  # type: ignore[misc]
+    __slots__ = ()
+
+    add_log_listener = _changes_listeners("add_log_listener")
+    remove_log_listener = _changes_listeners("remove_log_listener")
+    add_termination_listener = _changes_listeners("add_termination_listener")
+    remove_termination_listener = _changes_listeners("remove_termination_listener")
+    add_query_logger = _changes_listeners("add_query_logger")
+    remove_query_logger = _changes_listeners("remove_query_logger")
+    query_logger = _changes_listeners("query_logger")
+
+    async def add_listener(self, channel: str, callback: Any) -> None:
+        conn = self._use()
+        conn.session.has_listeners, conn.session.listening_handle = True, self
+        await self._track(conn.add_listener(channel, callback))
+
+    async def remove_listener(self, channel: str, callback: Any) -> None:
+        conn = self._use()
+        conn.session.has_listeners = True
+        await self._track(conn.remove_listener(channel, callback))
+
+    async def reset(self, *, timeout: float | None = None) -> None:
+        conn = self._use()
+        conn.session.has_listeners = True
+        await self._track(conn.reset(timeout=timeout))
+
+    async def prepare(self, query: str, *, name: str | None = None, **options: Any) -> Any:
+        conn = self._use()
+        # asyncpg sends no Sync after preparing, which leaves a transaction open on the server.
+        conn.session.needs_plain_reset |= bool(name) or conn.session.wire is None
+        statement = await self._track(conn.prepare(query, name=name, **options))
+        if name:
+            conn.session.named_statements.append(statement._target._state)
+        return statement
+
+    def get_settings(self) -> Any:
+        conn = self._peek()
+        conn.session.report_baseline()
+        return conn.get_settings()
+
+    def get_server_pid(self) -> Any:
+        return self._peek().get_server_pid()
+
+    def is_closed(self) -> bool:
+        conn = self._lease.conn
+        return conn is None or bool(conn.is_closed())
+
+    def terminate(self) -> None:
+        conn = self._lease.conn
+        if conn is not None:
+            self._lease.discard()
+            self._lease.release()
+            conn.terminate()
+
+
+class AsyncpgTransaction(Dependent):
+    __slots__ = ()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        if kind is not None and self._lease.conn is None:
+            return  # the pool has rolled back, and the error on its way is the one that matters
+        session = self._lease.conn and self._lease.conn.session
+        is_cancelled = kind is asyncio.CancelledError
+        if is_cancelled:
+            # The timeout that cancelled this task has been spent, and will not end the rollback.
+            session.abort_unless(lambda: False)
+        try:
+            await self._track(self._use().__aexit__(kind, *details))
+        except Exception:
+            if not is_cancelled:
+                raise
+        finally:
+            if is_cancelled and not self._target._connection._cancellations:
+                session.stop_timer()
+
+
+PROXIES = Proxies(AsyncpgHandle, {Transaction: AsyncpgTransaction, ConnectionResource: Dependent})

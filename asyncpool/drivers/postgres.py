@@ -1,0 +1,264 @@
+"""What the pool knows about PostgreSQL itself, whichever driver speaks to it.
+
+All the SQL made here is ASCII and names its schema, so it means the same whatever a borrower did
+to `client_encoding`, `standard_conforming_strings` or `search_path`.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from asyncpool.config import Config
+from asyncpool.errors import ConfigError, UncommittedWork
+
+READ_ONLY_TRANSACTION = "25006"
+IN_FAILED_TRANSACTION = "25P02"
+UNKNOWN_PREPARED_STATEMENT = "26000"
+
+#: Gives a row if the open transaction has written anything.
+WRITES_QUERY = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NOT NULL"
+PREPARED_QUERY = "SELECT name, from_sql FROM pg_catalog.pg_prepared_statement()"
+
+# PgBouncer carries these from one server connection to the next, if they are set at start-up.
+_PGBOUNCER_SETTINGS = ("application_name", "datestyle", "timezone", "standard_conforming_strings")
+_DOTTED_NAME = r"[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+"
+
+# What `init` can make but a reset cannot make again: the statement that would destroy it, and
+# a query for a fingerprint of it.
+_UNLOCK = "pg_catalog.pg_advisory_unlock_all()"
+_FIXTURES = {
+    _UNLOCK: "SELECT pg_catalog.concat_ws(':', classid, objid, objsubid, mode) "
+    "FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()",
+    "DISCARD TEMP": "SELECT objid::text FROM pg_catalog.pg_depend WHERE refclassid = "
+    "'pg_catalog.pg_namespace'::regclass AND refobjid = pg_catalog.pg_my_temp_schema()",
+    "CLOSE ALL": "SELECT name FROM pg_catalog.pg_cursors WHERE is_holdable",
+}
+
+Fetch = Callable[[str], Awaitable[Sequence[Sequence[Any]]]]
+
+
+class Demoted(Exception):
+    """A session that should take writes has turned read-only."""
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    """The state of a new session, to which every reset returns."""
+
+    backend_pid: int
+    settings: Mapping[str, str]  # in the order in which they can be set
+    channels: Sequence[str] = ()
+    prepared: frozenset[str] = frozenset()  # made with SQL's PREPARE
+    fixtures: Mapping[str, str] = field(default_factory=dict)  # fingerprints, keyed as _FIXTURES
+
+    def reset_statements(self) -> list[str]:
+        """DISCARD ALL, less what would drop prepared statements, plus the baseline."""
+        calls = [call for call in (_UNLOCK,) if call not in self.fixtures]
+        calls += _set_config_calls(self.settings)
+        statements = [
+            "RESET ALL",  # first, as it lifts any timeout that the borrower left
+            "SET SESSION AUTHORIZATION DEFAULT",
+            "CLOSE ALL",
+            "UNLISTEN *",
+            *(f"LISTEN {identifier(channel)}" for channel in self.channels),
+            "DISCARD TEMP",
+            "DISCARD SEQUENCES",
+            f"SELECT {', '.join(calls)}",
+        ]
+        return [statement for statement in statements if statement not in self.fixtures]
+
+    def fixtures_query(self) -> str:
+        """Gives a row if the fixtures are no longer just those of `init`."""
+        changed = (
+            f"{_fingerprint(kind)} <> {literal(known)}" for kind, known in self.fixtures.items()
+        )
+        return f"SELECT WHERE {' OR '.join(changed)}"
+
+    def prepared_drift_query(self, cached: Collection[str]) -> str:
+        """Gives a row if a statement was prepared in SQL, or one that is needed has gone."""
+        needed = [*cached, *self.prepared]
+        return (
+            "SELECT FROM pg_catalog.pg_prepared_statement() "
+            f"HAVING pg_catalog.count(*) FILTER (WHERE from_sql) <> {len(self.prepared)} "
+            f"OR pg_catalog.count(*) FILTER (WHERE name = ANY({_array(needed)})) <> {len(needed)}"
+        )
+
+
+async def survey(
+    fetch: Fetch, settings: Mapping[str, Any] | None, init_texts: Iterable[str] | None
+) -> Baseline:
+    """Find the baseline of a session that has been given `settings` and then `init`.
+
+    `init_texts` are the statements and arguments that `init` sent, or None without an `init`.
+    """
+    [(pid, role)] = await fetch(
+        "SELECT pg_catalog.pg_backend_pid()::text, pg_catalog.current_setting('role')"
+    )
+    values = setting_texts(settings or {})
+    if init_texts is None:
+        return Baseline(int(pid), _in_settable_order(values, role))
+
+    # The server does not list custom settings such as app.tenant. It is asked about every
+    # dotted name that `init` sent, or that a function which `init` may have called contains.
+    unquoted = " ".join(init_texts).replace('"', "")
+    candidates = {*values, *re.findall(_DOTTED_NAME, unquoted)}
+    fixtures = (f"SELECT 'fixture', {literal(kind)}, {_fingerprint(kind)}" for kind in _FIXTURES)
+    rows = await fetch(
+        f"""
+        WITH code(text) AS (
+            SELECT statement FROM pg_catalog.pg_prepared_statements
+            UNION ALL SELECT prosrc FROM pg_catalog.pg_proc
+            WHERE oid >= 16384 AND prosrc ~* 'set_config|set +(session +)?[a-z_"0-9]+[.]'
+        ), names(name) AS (
+            SELECT pg_catalog.lower(name) FROM pg_catalog.pg_settings WHERE source = 'session'
+            UNION (
+                SELECT pg_catalog.lower(name) FROM (
+                    SELECT pg_catalog.unnest({_array(candidates)})
+                    UNION SELECT (pg_catalog.regexp_matches(
+                        pg_catalog.replace(text, '"', ''), {literal(_DOTTED_NAME)}, 'g'))[1]
+                    FROM code
+                ) AS candidates(name)
+                EXCEPT SELECT pg_catalog.lower(name) FROM pg_catalog.pg_settings
+            )
+        )
+        SELECT 'setting', name, pg_catalog.current_setting(name, true) FROM names
+        WHERE name !~ '^transaction_(isolation|read_only|deferrable)$'
+        UNION ALL SELECT 'setting', 'session_authorization', session_user::text
+        FROM pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid())
+        WHERE pg_catalog.pg_get_userbyid(usesysid) <> session_user
+        UNION ALL SELECT 'channel', pg_catalog.pg_listening_channels(), ''
+        UNION ALL SELECT 'prepared', name, '' FROM pg_catalog.pg_prepared_statements WHERE from_sql
+        UNION ALL {" UNION ALL ".join(fixtures)}
+        """
+    )
+
+    def found(kind: str) -> dict[str, str]:
+        return {name: value for what, name, value in rows if what == kind and value is not None}
+
+    return Baseline(
+        int(pid),
+        _in_settable_order(values | found("setting"), role),
+        tuple(found("channel")),
+        frozenset(found("prepared")),
+        {kind: known for kind, known in found("fixture").items() if known},
+    )
+
+
+def settings_statement(settings: Mapping[str, Any]) -> str:
+    """Applies the pool's `settings` to a new session."""
+    return f"SELECT {', '.join(_set_config_calls(_in_settable_order(setting_texts(settings))))}"
+
+
+def transaction_modes(readonly: bool, isolation: str | None) -> str:
+    """What follows BEGIN or SET TRANSACTION. `isolation` is one of the pool's own spellings."""
+    modes = [f"ISOLATION LEVEL {isolation.replace('_', ' ')}"] if isolation else []
+    return ", ".join([*modes, "READ ONLY"] if readonly else modes)
+
+
+def local_settings(settings: Mapping[str, Any], placeholder: str = "${}") -> tuple[str, list[str]]:
+    """A statement and its parameters that apply `settings` until the transaction ends."""
+    values = [text for pair in _in_settable_order(setting_texts(settings)).items() for text in pair]
+    calls = (
+        f"pg_catalog.set_config({placeholder.format(at)}, {placeholder.format(at + 1)}, true)"
+        for at in range(1, len(values), 2)
+    )
+    return f"SELECT {', '.join(calls)}", values
+
+
+def setting_texts(settings: Mapping[str, Any]) -> dict[str, str]:
+    texts = {}
+    for name, value in settings.items():
+        if value is None or isinstance(value, bytes | list | tuple | set | dict):
+            raise ConfigError(f"setting {name!r} needs one value, not a {type(value).__name__}")
+        if isinstance(value, bool):
+            value = "on" if value else "off"
+        elif isinstance(value, timedelta):
+            value = f"{value / timedelta(milliseconds=1):f}ms"
+        texts[name.lower()] = str(value)
+    return texts
+
+
+def check_options(config: Config) -> None:
+    """Refuse what cannot work, above all what cannot hold behind PgBouncer."""
+    names = setting_texts(config.settings or {})
+    if not config.pgbouncer:
+        return
+    why = "with pgbouncer=True, each transaction may run in a different server session"
+    if config.reset != "transaction":
+        raise ConfigError(f'reset must be "transaction": {why}')
+    for name in names:
+        if name not in _PGBOUNCER_SETTINGS:
+            raise ConfigError(
+                f"settings cannot hold {name!r}: {why}. Use pool.transaction(settings=...), "
+                "or ALTER ROLE ... SET"
+            )
+
+
+def aborted_transaction() -> UncommittedWork:
+    return UncommittedWork(
+        "the transaction was rolled back, not committed: a statement in it failed, and the error "
+        "was caught. Let it propagate, or run that statement in a savepoint"
+    )
+
+
+class WriteAccess:
+    """Tells a demoted primary from a server that was chosen for being read-only."""
+
+    # New connections may reach the old primary until DNS catches up. They get this long before
+    # another refused write replaces them all again.
+    _SETTLING_TIME = 1.0
+
+    def __init__(self) -> None:
+        self.expected = False  # some connection of this pool could write
+
+    def condemned_from(self, writable: bool) -> float:
+        """For a new connection: the time from which a refused write shows a failover."""
+        self.expected |= writable
+        return time.monotonic() + (0 if writable else self._SETTLING_TIME)
+
+    def is_lost(self, condemned_from: float) -> bool:
+        return self.expected and time.monotonic() >= condemned_from
+
+
+def literal(text: str) -> str:
+    return "E'" + _escaped(text, r"\U{:08X}") + "'"
+
+
+def identifier(name: str) -> str:
+    return 'U&"' + _escaped(name, r"\+{:06X}") + '"'
+
+
+def _escaped(text: str, escape: str) -> str:
+    return re.sub(r"""[^ -~]|['"\\%]""", lambda match: escape.format(ord(match[0])), text)
+
+
+def _array(texts: Iterable[str]) -> str:
+    return f"ARRAY[{', '.join(map(literal, texts))}]::pg_catalog.text[]"
+
+
+def _fingerprint(kind: str) -> str:
+    return f"pg_catalog.array_to_string(ARRAY({_FIXTURES[kind]} ORDER BY 1), ',')"
+
+
+def _set_config_calls(settings: Mapping[str, str]) -> list[str]:
+    return [
+        f"pg_catalog.set_config({literal(name)}, {literal(value)}, false)"
+        for name, value in settings.items()
+    ]
+
+
+def _in_settable_order(settings: dict[str, str], role: str | None = None) -> dict[str, str]:
+    """Identities go last, as the one taken on may lack the right to make the other settings."""
+    if role is not None:
+        settings.pop("role", None)
+        if role != "none":
+            settings["role"] = role
+    for name in ("session_authorization", "role"):
+        if name in settings:
+            settings[name] = settings.pop(name)
+    return settings

@@ -1,0 +1,42 @@
+"""Making a pool from a URL, a connector or the environment."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Unpack, overload
+
+from asyncpool.config import Options
+from asyncpool.connector import Conn, Connector
+from asyncpool.drivers import connector_for
+from asyncpool.errors import ConfigError
+from asyncpool.pool import Pool
+
+_PREFIX = "ASYNCPOOL_"
+
+
+@overload
+def create_pool(target: Connector[Conn], /, **options: Unpack[Options]) -> Pool[Conn]: ...
+@overload
+def create_pool(target: object, /, **options: Unpack[Options]) -> Pool[Any]: ...
+def create_pool(target: object, /, **options: Unpack[Options]) -> Pool[Any]:
+    """Make a pool for a database URL or a `Connector`. This does no I/O and needs no loop.
+
+    Open it with `await pool.open()`, `await pool` or `async with pool`.
+    """
+    return Pool(target if isinstance(target, Connector) else connector_for(target), **options)
+
+
+def from_env(variable: str = "DATABASE_URL", /, **options: Unpack[Options]) -> Pool[Any]:
+    """Make a pool from `DATABASE_URL`, with options from variables like `ASYNCPOOL_MAX_SIZE`.
+
+    The variables override `options`, so that an operator can change what the code chose.
+    """
+    url = os.environ.get(variable, "")
+    if not url.strip().strip("'\""):
+        raise ConfigError(f"the environment variable {variable} is not set, or is empty")
+    overrides: Any = {
+        name.removeprefix(_PREFIX).lower(): value.strip().strip("'\"")
+        for name, value in os.environ.items()
+        if name.startswith(_PREFIX) and value.strip()
+    }
+    return create_pool(url, **{**options, **overrides})

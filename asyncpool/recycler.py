@@ -1,0 +1,132 @@
+"""Cleaning a returned connection, off the borrower's path."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from asyncpool.diagnosis import borrowed_at
+from asyncpool.entry import Entry, Loan
+from asyncpool.events import describe
+from asyncpool.runtime import Runtime
+from asyncpool.stats import CloseReason
+from asyncpool.upkeep import Upkeep
+
+_IN_FLIGHT_POLL = 0.005
+
+
+class Cleaning:
+    """The awaited rollback and reset of one connection."""
+
+    def __init__(self, entry: Entry, loan: Loan, *, audit: bool) -> None:
+        self.entry = entry
+        self.loan = loan
+        # With `audit`, an open transaction counts as lost work until the driver says otherwise.
+        self.lost_work = audit
+        self.when_done: list[Callable[[Cleaning], None]] = []
+
+
+class Recycler:
+    """Makes a used connection fit for the next borrower, or has it closed."""
+
+    def __init__(self, runtime: Runtime, upkeep: Upkeep) -> None:
+        self._runtime = runtime
+        self._upkeep = upkeep
+
+    def recycle(self, entry: Entry, loan: Loan, now: float, *, audit: bool) -> Cleaning | None:
+        """Take over a returned entry. Returns the work still going on, if there is any."""
+        runtime = self._runtime
+        config = runtime.config
+        entry.uses += 1
+        if config.max_uses is not None and entry.uses >= config.max_uses:
+            entry.retire_for = entry.retire_for or CloseReason.MAX_USES
+        if not loan.used:
+            self._upkeep.restock(entry, now)
+            return None
+        if not (audit or loan.in_flight) and self._try_reset(entry):
+            runtime.mark_alive(entry, now)
+            self._upkeep.restock(entry, now)
+            return None
+
+        cleaning = Cleaning(entry, loan, audit=audit)
+        runtime.bag.reserve(entry, runtime.bag.resetting, now)
+        runtime.bag.remember(entry)
+
+        def finish() -> None:
+            for callback in cleaning.when_done:
+                callback(cleaning)
+
+        def cleaned(entry: Entry, error: BaseException | None) -> None:
+            self._cleaned(cleaning, error)
+            finish()
+
+        runtime.start_chore(entry, "reset", self._clean(cleaning), config.cleanup_timeout, cleaned)
+        cancel_chore = entry.cancel_chore
+        assert cancel_chore is not None
+
+        def cancel() -> None:
+            cancel_chore()
+            finish()
+
+        entry.cancel_chore = cancel
+        return cleaning
+
+    def warn_of_lost_work(self, cleaning: Cleaning) -> None:
+        if cleaning.lost_work:
+            place = borrowed_at(cleaning.loan)
+            self._runtime.events.warn(
+                ("uncommitted", place),
+                "rolled back uncommitted writes on the connection borrowed at %s",
+                place,
+            )
+
+    def _try_reset(self, entry: Entry) -> bool:
+        runtime = self._runtime
+        if entry.retire_for is not None:
+            # It is about to be closed, but closing could cut short a cancel that is under way.
+            return entry.retire_for in (CloseReason.BROKEN, CloseReason.INTERRUPTED)
+        mode = runtime.config.reset
+        try:
+            if callable(mode) or not runtime.connector.try_reset(entry.conn, mode == "session"):
+                return False
+        except Exception as error:
+            runtime.events.warn("try_reset", "the connector's try_reset raised", error=error)
+            return False
+        runtime.counters.quick_resets += 1
+        return True
+
+    async def _clean(self, cleaning: Cleaning) -> None:
+        runtime, entry = self._runtime, cleaning.entry
+        connector, conn = runtime.connector, entry.conn
+        # Another task may still be inside a call that it began before the release.
+        while cleaning.loan.in_flight:
+            await asyncio.sleep(_IN_FLIGHT_POLL)
+        if cleaning.lost_work:
+            cleaning.lost_work = await connector.has_uncommitted_writes(conn)
+        await connector.rollback(conn)
+        mode = runtime.config.reset
+        if entry.retire_for is None:
+            if callable(mode):
+                await mode(conn)
+                if connector.in_transaction(conn):
+                    raise RuntimeError("the reset hook left a transaction open")
+            elif mode == "session":
+                await connector.reset(conn)
+            runtime.counters.awaited_resets += 1
+
+    def _cleaned(self, cleaning: Cleaning, error: BaseException | None) -> None:
+        runtime, entry = self._runtime, cleaning.entry
+        now = runtime.clock.now()
+        if error is None:
+            runtime.mark_alive(entry, now)
+        else:
+            if entry.retire_for is None:
+                runtime.events.warn(
+                    "reset",
+                    "closing the connection borrowed at %s, as it could not be reset: %s",
+                    borrowed_at(cleaning.loan),
+                    describe(error),
+                )
+                entry.retire_for = CloseReason.RESET_FAILED
+            self._upkeep.react(entry, error)
+        self._upkeep.restock(entry, now)

@@ -1,0 +1,97 @@
+"""What the parts of an open pool share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from asyncpool.bag import Bag
+from asyncpool.chores import Chore
+from asyncpool.config import Config
+from asyncpool.connector import Connector
+from asyncpool.entry import Entry, Loan
+from asyncpool.events import Events
+from asyncpool.handoff import Handoff
+from asyncpool.stats import Counters
+from asyncpool.timing import Clock, after
+
+# How long one look at a connection holds good. It spares a busy pool from looking at all.
+_TRUST = 0.001
+_LIFETIME_JITTER = 0.25
+
+
+class Runtime:
+    """The state of one run of a pool, from an open to a close. `Engine` adds the moving parts."""
+
+    def __init__(
+        self, config: Config, connector: Connector[Any], counters: Counters, events: Events
+    ) -> None:
+        self.connector = connector
+        self.counters = counters
+        self.events = events
+        self.clock = Clock()
+        self.bag = Bag(Handoff(self.clock, counters, self.timed_out), counters, self.is_lendable)
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.generation = 0
+        self.proofs = 0  # connects and pings that succeeded
+        self.connect_error: BaseException | None = None  # until a connect succeeds
+        self.stopping = False
+        self.adopt(config)
+
+    def adopt(self, config: Config) -> None:
+        self.config = config
+        self._trust = min(_TRUST, after(0, config.validate_after))
+
+    def changed(self) -> None:
+        """Have the pool look again at supply and demand, once this step is over."""
+        raise NotImplementedError
+
+    def timed_out(self, loan: Loan) -> BaseException:
+        """The error for a waiter whose deadline has passed."""
+        raise NotImplementedError
+
+    def expiry(self, entry: Entry) -> float:
+        lifetime = self.config.max_lifetime
+        return after(entry.born, lifetime and lifetime * (1 - _LIFETIME_JITTER * entry.jitter))
+
+    def is_lendable(self, entry: Entry, now: float) -> bool:
+        """Tell whether a free entry may be lent without a ping."""
+        stale_at = after(entry.alive_at, self.config.validate_after)
+        if now >= stale_at or entry.suspect or now >= self.expiry(entry):
+            return False
+        try:
+            entry.suspect = self.connector.needs_ping(entry.conn)
+        except Exception:
+            entry.suspect = True
+        if not entry.suspect:
+            entry.trusted_until = min(now + _TRUST, stale_at)
+        return not entry.suspect
+
+    def mark_alive(self, entry: Entry, now: float) -> None:
+        entry.alive_at = now
+        if not entry.suspect:
+            entry.trusted_until = now + self._trust
+
+    def in_transaction(self, conn: Any) -> bool:
+        try:
+            return self.connector.in_transaction(conn)
+        except Exception:
+            return True
+
+    def start_chore(
+        self,
+        entry: Entry,
+        what: str,
+        work: Coroutine[Any, Any, object],
+        limit: float | None,
+        done: Callable[[Entry, BaseException | None], None],
+    ) -> None:
+        """Work on a reserved entry in the background."""
+
+        def finish(error: BaseException | None) -> None:
+            entry.cancel_chore = None
+            done(entry, error)
+            self.changed()
+
+        entry.cancel_chore = Chore(self.clock, self.tasks, what, work, limit, finish).cancel
