@@ -26,13 +26,13 @@ def draw(results, path):
     bounds = [verdict.bound for verdict in verdicts]
     axes.plot(bounds, positions, "|", markersize=24, markeredgewidth=2, color=_INK, label="target")
     axes.axvline(1, color=_QUIET, linewidth=1, linestyle=":", label="level with the peer")
-    ends = [max(verdict.value, verdict.bound or 0) for verdict in verdicts]
-    for position, verdict, end in zip(positions, verdicts, ends, strict=True):
-        offset = {"xytext": (7, 0), "textcoords": "offset points"}
-        axes.annotate(verdict.shown, (end, position), va="center", color=_INK, **offset)
+    # The ratios get a column of their own: beside a bar, one could be read as its target's.
+    widest = max(max(verdict.value, verdict.bound or 0) for verdict in verdicts)
+    for position, verdict in enumerate(verdicts):
+        axes.text(widest * 1.04, position, verdict.shown, va="center", color=_INK, weight="bold")
 
     axes.set_yticks(positions, labels, fontsize=9, color=_INK)
-    axes.set(xlim=(0, max(ends) * 1.12), ylim=(len(rows) - 0.4, -0.6))
+    axes.set(xlim=(0, widest * 1.15), ylim=(len(rows) - 0.4, -0.6))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)

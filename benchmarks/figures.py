@@ -11,7 +11,9 @@ def _number(value):
 def _duration(seconds):
     if seconds >= 1:
         return f"{_number(seconds)} s"
-    return f"{_number(seconds * 1e3)} ms" if seconds >= 1e-3 else f"{_number(seconds * 1e6)} µs"
+    if seconds >= 1e-3:
+        return f"{_number(seconds * 1e3)} ms"
+    return f"{_number(round(seconds * 1e6, 2))} µs"
 
 
 def _size(count):

@@ -14,7 +14,7 @@ from .postgres import point_query, point_query_bare
 from .scenario import ASYNCPOOL, Ceiling, Scenario
 
 FEW, MANY = 10, 60
-WAITERS = 10_000
+WAITERS = 2000
 LEASES = 1_000_000
 
 

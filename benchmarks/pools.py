@@ -77,12 +77,14 @@ async def open_sqlalchemy(url, size=SIZE, autocommit=True):
 @contextlib.asynccontextmanager
 async def open_dedicated(url, size=SIZE):
     """The limit on PostgreSQL: a list of asyncpg connections, each for one task alone."""
-    async with contextlib.AsyncExitStack() as stack:
-        connections = []
+    connections = []
+    try:
         for _ in range(size):
             connections.append(await asyncpg.connect(url))
-            stack.push_async_callback(connections[-1].close)
         yield connections
+    finally:
+        for connection in connections:
+            await connection.close()
 
 
 def open_aiosqlitepool(url, size=SQLITE_SIZE):
