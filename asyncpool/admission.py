@@ -8,7 +8,6 @@ from asyncpool.errors import PoolDeadlock, PoolError, PoolTimeout, TooManyWaiter
 from asyncpool.events import describe
 from asyncpool.filler import Filler
 from asyncpool.runtime import Runtime
-from asyncpool.timing import after
 from asyncpool.turn import WriteTurn
 
 
@@ -24,15 +23,15 @@ class Admission:
     def admit(self, loan: Loan, timeout: float | None) -> None:
         """Put `loan` in line for a connection, or raise."""
         bag, config = self._bag, self._runtime.config
-        ahead = len(bag.waiters)
-        if timeout == 0 or (config.max_waiters is not None and ahead >= config.max_waiters):
+        max_waiters = config.max_waiters
+        if timeout == 0 or (max_waiters is not None and len(bag.waiters) >= max_waiters):
             # Waiting for a ping or a reset is not queueing behind other borrowers.
-            if bag.spare <= ahead or bag.paused:
+            if bag.spare <= len(bag.waiters) or bag.paused:
                 self._filler.balance(turned_away=1)
                 raise self.timed_out(loan) if timeout == 0 else self._turned_away()
             if timeout == 0:
                 timeout = config.cleanup_timeout
-        bag.handoff.enter(loan, after(loan.since, timeout))
+        bag.handoff.enter(loan, timeout)
         if bag.idle or len(bag.entries) < config.max_size:
             self._filler.balance()
         else:
@@ -51,7 +50,7 @@ class Admission:
             )
         if max_waiters is not None and len(turn.line.waiters) >= max_waiters:
             raise self._turned_away()
-        turn.line.enter(loan, after(loan.since, timeout))
+        turn.line.enter(loan, timeout)
 
     def break_deadlock(self, newest: Loan | None = None) -> None:
         """Fail one waiter if every connection is held by a task that is in line for another."""

@@ -58,10 +58,8 @@ class Bag:
         return (entry.loan for entry in list(self.entries.values()) if entry.loan is not None)
 
     def borrow(self, loan: Loan, now: float) -> bool:
-        """Give `loan` an idle entry, unless there is none to lend or someone is ahead of it."""
+        """Give `loan` an idle entry, if one is lendable. Nobody may be waiting."""
         idle = self.idle
-        if self.waiters or not idle:
-            return False
         entry = idle.get(self._hint.get())
         if entry is not None and (now < entry.trusted_until or self._is_lendable(entry, now)):
             self._counters.cache_hits += 1

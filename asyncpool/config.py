@@ -20,6 +20,9 @@ Hook: TypeAlias = Callable[[Any], Awaitable[object]]
 Arguments: TypeAlias = Mapping[str, Any]
 ConnectArgs: TypeAlias = Arguments | Callable[[], Arguments | Awaitable[Arguments]]
 
+#: The default of a `timeout` argument, as None would mean no limit.
+POOL_DEFAULT: Any = object()
+
 
 class Options(TypedDict, total=False):
     """The keywords of `create_pool`, for type checkers. docs/options.md explains each."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -53,7 +54,7 @@ class Engine(Runtime):
         self._rebalance_due = False
         self._progress = asyncio.Event()
         # Summaries of the state above, so that the usual acquire and release test one thing each.
-        self.lending_on: asyncio.AbstractEventLoop | None = None
+        self.lending_thread: int | None = None  # set while the pool is open
         self.plain_lending = self.plain_returns = True
 
     def start(self) -> None:
@@ -89,6 +90,7 @@ class Engine(Runtime):
                 raise PoolClosed(f"{self.config.name} is not open: `await pool.open()` first")
             self.start()
         self.require_own_loop()
+        self.lending_thread = threading.get_ident()
 
     def require_own_loop(self) -> None:
         if not self.on_own_loop():
@@ -121,8 +123,6 @@ class Engine(Runtime):
 
     def refresh(self) -> None:
         config, listening = self.config, bool(self.events.listeners)
-        lending = self.started and not (self.stopping or self.bag.paused)
-        self.lending_on = self.clock.loop if lending else None
         keeps_spares = config.min_idle > 0 and self.filler.room > 0
         self.plain_lending = not (listening or keeps_spares or config.setup)
         limits_returns = config.max_uses is not None or config.max_idle is not None
@@ -206,8 +206,7 @@ class Engine(Runtime):
     def _stop(self) -> None:
         if self.stopping:
             return
-        self.stopping = True
-        self.refresh()
+        self.stopping, self.lending_thread = True, None
         self.changed()
         for part in (self.filler, self.housekeeper, self.watchdog):
             part.alarm.cancel()
@@ -234,8 +233,7 @@ class Engine(Runtime):
 
     def disown(self, why: str) -> None:
         """Stop lending and kill every handle, touching neither the loop nor a connection."""
-        self.stopping = True
-        self.refresh()
+        self.stopping, self.lending_thread = True, None
         for loan in self.bag.loans():
             loan.entry = loan.conn = None
             loan.ending = why

@@ -42,10 +42,10 @@ class Handoff(asyncio.Queue[Loan]):
     def _get(self) -> Loan:
         return self.waiters.popitem(last=False)[1]
 
-    def enter(self, loan: Loan, deadline: float) -> None:
+    def enter(self, loan: Loan, timeout: float | None) -> None:
         """Add `loan` at the back. Its task must then await `loan.future`."""
         loan.future = self._clock.loop.create_future()
-        loan.deadline = deadline
+        loan.deadline = deadline = NEVER if timeout is None else loan.since + timeout
         loan.bad_connections = 0
         if deadline >= self._last_deadline or not self.waiters:
             loan.timer = None

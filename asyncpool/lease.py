@@ -6,8 +6,9 @@ import asyncio
 import logging
 import time
 import weakref
-from asyncio import current_task, get_running_loop
+from asyncio import current_task
 from collections.abc import Awaitable, Callable, Generator
+from threading import get_ident
 from types import FrameType, TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -66,16 +67,20 @@ class Lease(Loan, Generic[Conn]):
 
     async def __aenter__(self) -> Conn:
         engine = self.engine
-        loop = get_running_loop()
         if self.task is not None:
             raise PoolError("each acquire() gives one lease; call it again for another")
-        self.task = current_task(loop)
-        self.since = asked_at = engine.clock.now()
-        if loop is not engine.lending_on or time.time() - asked_at > engine.watchdog.skew_limit:
+        read_clock = engine.clock.now
+        asked_at = read_clock()
+        # Together these show that the pool is open on this loop, for less than asking would cost.
+        task = current_task(engine.clock.loop) if get_ident() == engine.lending_thread else None
+        if task is None or time.time() - asked_at > engine.watchdog.skew_limit:
             engine.require_open()
             engine.watchdog.check_clock()
-            self.since = asked_at = engine.clock.now()
-        if engine.bag.paused or not engine.bag.borrow(self, asked_at):
+            task, asked_at = current_task(), engine.clock.now()
+        self.task = task
+        self.since = asked_at
+        bag = engine.bag
+        if bag.waiters or bag.paused or not bag.borrow(self, asked_at):
             engine.admission.admit(self, self.timeout)
             if engine.housekeeper.has_overdue:
                 engine.housekeeper.alarm.ring_by(asked_at)
@@ -83,7 +88,7 @@ class Lease(Loan, Generic[Conn]):
                 await self.future
             except BaseException:
                 # A cancelled waiter may have been served already. If so, it passes that on.
-                engine.bag.handoff.leave(self)
+                bag.handoff.leave(self)
                 self.release()
                 raise
             finally:
@@ -127,14 +132,15 @@ class Lease(Loan, Generic[Conn]):
         if cleaning is not None:
             cleaning.when_done.append(self.engine.recycler.warn_of_lost_work)
 
-    def _end(self, *, audit: bool = False) -> Cleaning | None:
+    def _end(self, audit: bool = False) -> Cleaning | None:
         """Kill the handle and update the books. This never awaits, so it cannot be cancelled."""
         entry = self.entry
         if entry is None:
             return None
         engine = self.engine
         entry.loan = self.entry = self.conn = None
-        entry.idle_since = now = engine.clock.now()
+        read_clock = engine.clock.now
+        entry.idle_since = now = read_clock()
         engine.counters.checkout_time += now - self.since
         if engine.plain_returns and not (self.used or self.reported or entry.retire_for):
             if not engine.bag.requite(entry, now):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
+from collections.abc import Generator
 from sys import _getframe
-from types import FrameType, MappingProxyType
-from typing import Any, Generic, Self, Unpack
+from types import MappingProxyType
+from typing import Any, Self, Unpack
 
-from asyncpool.config import Config, Options, Seconds, build_config, parse_seconds
+from asyncpool.config import POOL_DEFAULT, Config, Options, Seconds, build_config, parse_seconds
 from asyncpool.connector import Conn, Connector
 from asyncpool.diagnosis import holders_of
 from asyncpool.engine import Engine
@@ -18,14 +18,13 @@ from asyncpool.events import Events, Listener
 from asyncpool.handle import Handle
 from asyncpool.health import check_health
 from asyncpool.lease import Lease
+from asyncpool.queries import Queries
 from asyncpool.stats import CloseReason, Counters, Health, Holder, PoolStats
-from asyncpool.transaction import Transaction, WriterLease, sql_connector
 
-_POOL_DEFAULT: Any = object()
 _new_lease = Lease.new
 
 
-class Pool(Generic[Conn]):
+class Pool(Queries[Conn]):
     """A pool of connections for one event loop. Make one with `create_pool`."""
 
     def __init__(self, connector: Connector[Conn], **options: Unpack[Options]) -> None:
@@ -104,56 +103,19 @@ class Pool(Generic[Conn]):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def acquire(self, *, timeout: Seconds = _POOL_DEFAULT, label: object = None) -> Lease[Conn]:
+    def acquire(self, *, timeout: Seconds = POOL_DEFAULT, label: object = None) -> Lease[Conn]:
         """Borrow a connection, with `async with` or with `await`.
 
         `timeout` overrides `acquire_timeout`. `label` names the borrower in diagnoses.
         """
         engine = self._engine
-        if timeout is _POOL_DEFAULT:
+        if timeout is POOL_DEFAULT:
             return _new_lease(engine, engine.config.acquire_timeout, label, _getframe(1))
         return _new_lease(engine, parse_seconds("timeout", timeout), label, _getframe(1))
 
     async def release(self, conn: Conn) -> None:
         """Give back a connection from `await pool.acquire()`. Doing so twice is harmless."""
         self._lease_of(conn).release()
-
-    def transaction(
-        self,
-        *,
-        readonly: bool = False,
-        isolation: str | None = None,
-        settings: Mapping[str, Any] | None = None,
-        timeout: Seconds = _POOL_DEFAULT,
-        label: object = None,
-    ) -> Transaction[Conn]:
-        """Borrow a connection inside a transaction, which commits if the block ends normally.
-
-        `settings` hold for this transaction alone. `timeout` and `label` are as in `acquire`.
-        """
-        lease = self._lease(not readonly, timeout, label, _getframe(1))
-        return Transaction(lease, sql_connector(self.connector), readonly, isolation, settings)
-
-    async def execute(self, sql: str, *args: Any) -> Any:
-        """Run and commit one statement. Returns the driver's status or row count."""
-        return await self._run(sql_connector(self.connector).execute, sql, args, writes=True)
-
-    async def executemany(self, sql: str, rows: Iterable[Any]) -> None:
-        """Run a statement for each row of arguments, and commit all of them or none."""
-        await self._run(sql_connector(self.connector).executemany, sql, rows, writes=True)
-
-    async def fetch(self, sql: str, *args: Any) -> list[Any]:
-        """Run and commit one statement, and return its rows."""
-        rows: list[Any] = await self._run(sql_connector(self.connector).fetch, sql, args)
-        return rows
-
-    async def fetchrow(self, sql: str, *args: Any) -> Any:
-        """Run and commit one statement, and return its first row or None."""
-        return await self._run(sql_connector(self.connector).fetchrow, sql, args)
-
-    async def fetchval(self, sql: str, *args: Any) -> Any:
-        """Run and commit one statement, and return the first column of its first row or None."""
-        return await self._run(sql_connector(self.connector).fetchval, sql, args)
 
     def stats(self) -> PoolStats:
         """Take a snapshot of the gauges and totals. Safe to call from any thread."""
@@ -234,24 +196,6 @@ class Pool(Generic[Conn]):
         stats = self.stats()
         state = f"{stats.in_use} in use, {stats.idle} idle, {stats.waiting} waiting"
         return f"<Pool {stats.name}: {state if self.is_open else 'closed'}>"
-
-    def _lease(
-        self, writes: bool, timeout: Seconds, label: object, caller: FrameType
-    ) -> Lease[Conn]:
-        engine = self._engine
-        kind = WriterLease if writes and engine.turn is not None else Lease
-        if timeout is _POOL_DEFAULT:
-            return kind.new(engine, engine.config.acquire_timeout, label, caller)
-        return kind.new(engine, parse_seconds("timeout", timeout), label, caller)
-
-    async def _run(
-        self, operation: Callable[..., Awaitable[Any]], sql: str, args: object, writes: bool = False
-    ) -> Any:
-        # Run as a task of its own, a shortcut has no caller but the loop, or none at all.
-        shortcut = _getframe(1)
-        lease = self._lease(writes, _POOL_DEFAULT, None, shortcut.f_back or shortcut)
-        async with lease:
-            return await lease.call(operation, sql, args)
 
     def _lease_of(self, conn: object) -> Lease[Conn]:
         lease = conn._lease if isinstance(conn, Handle) else None

@@ -48,7 +48,7 @@ class WriterLease(Lease[Conn]):
         self.task = None
         self.timeout = self.timeout and max(self.timeout - waited, 0)
 
-    def _end(self, *, audit: bool = False) -> Cleaning | None:
+    def _end(self, audit: bool = False) -> Cleaning | None:
         if self.entry is None:
             return None
         cleaning = super()._end(audit=audit)
