@@ -123,11 +123,8 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         self._check_write_access(conn.session)
 
     def needs_ping(self, conn: Any) -> bool:
-        if conn.is_closed():
-            return True
-        # A server that hangs up says why first, perhaps since the loop last looked.
-        wire = conn.session.wire
-        return has_input(conn.session.fileno) and not (wire is not None and wire.awaits_reply)
+        # The server may have hung up since the loop last looked.
+        return conn.is_closed() or has_input(conn.session.fileno)
 
     def try_reset(self, conn: Any, whole_session: bool) -> bool:
         session: Session = conn.session
@@ -157,8 +154,8 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         await conn._protocol._wait_for_cancellation()
         conn._check_open()
         session.stop_timer()
-        conn._top_xact = None
-        if conn.is_in_transaction():
+        is_open, conn._top_xact = conn.is_in_transaction(), None
+        if is_open:
             await session.run("ROLLBACK")
         elif self.config.reset != "session":
             await session.run("SELECT 1")  # ends what an unfinished prepare began
@@ -187,7 +184,9 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
 
     def in_transaction(self, conn: Any) -> bool:
         protocol = conn._protocol
-        return conn._top_xact is not None if protocol is None else protocol.is_in_transaction()
+        if conn._top_xact is not None:
+            return protocol is None or conn.is_in_transaction()
+        return protocol is not None and protocol.is_in_transaction()
 
     async def has_uncommitted_writes(self, conn: Any) -> bool:
         try:
@@ -236,17 +235,13 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         if settings:
             encoding = session.server.get_text_codec().name
             opening.append(statement(sql, [value.encode(encoding) for value in values]))
-        wire.begin_with = opening
-        try:
-            await transaction.start()
-        finally:
-            wire.begin_with = None
-        # asyncpg tidies up after BEGIN on the next turn, and would clear a later query's timeout.
-        await asyncio.sleep(0)
+        wire.defer_begin(opening)
+        conn._top_xact = session.deferred_transaction = transaction
 
     async def commit(self, conn: Any) -> None:
+        status = await conn.execute("COMMIT")
         conn._top_xact = None
-        if await conn.execute("COMMIT") != "COMMIT":
+        if status != "COMMIT":
             raise postgres.aborted_transaction()
 
     async def execute(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,37 @@ class ConnectionReleased(errors.ConnectionReleased, asyncpg.InterfaceError):
     """Also the error that asyncpg raises for a released connection."""
 
 
+def _query(name: str) -> Callable[..., Any]:
+    """`Handle._use` and `_track` in one frame, for the calls that most leases consist of."""
+
+    @functools.wraps(getattr(asyncpg.Connection, name))
+    async def method(self: AsyncpgHandle, /, *args: Any, **kwargs: Any) -> Any:
+        lease = self._lease
+        if lease.conn is None:
+            raise lease.released_error()
+        lease.used = True
+        lease.in_flight += 1
+        try:
+            return await getattr(lease.conn, name)(*args, **kwargs)
+        except BaseException as error:
+            lease.saw(error)
+            raise
+        finally:
+            lease.in_flight -= 1
+
+    return method
+
+
+def _batch(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(asyncpg.Connection, name))
+    async def method(self: AsyncpgHandle, /, *args: Any, **kwargs: Any) -> Any:
+        # If it knows of no transaction, asyncpg ends a failed batch with a ROLLBACK of its own.
+        await self._track(self._use().session.finish_begin())
+        return await self._track(getattr(self._use(), name)(*args, **kwargs))
+
+    return method
+
+
 def _changes_listeners(name: str) -> Callable[..., Any]:
     def method(self: AsyncpgHandle, *args: Any, **kwargs: Any) -> Any:
         conn = self._use()
@@ -35,6 +67,12 @@ def _changes_listeners(name: str) -> Callable[..., Any]:
 class AsyncpgHandle(Handle, _ConnectionProxy):  # type: ignore[misc]
     __slots__ = ()
 
+    execute = _query("execute")
+    fetch = _query("fetch")
+    fetchrow = _query("fetchrow")
+    fetchval = _query("fetchval")
+    executemany = _batch("executemany")
+    fetchmany = _batch("fetchmany")
     add_log_listener = _changes_listeners("add_log_listener")
     remove_log_listener = _changes_listeners("remove_log_listener")
     add_termination_listener = _changes_listeners("add_termination_listener")
@@ -59,6 +97,7 @@ class AsyncpgHandle(Handle, _ConnectionProxy):  # type: ignore[misc]
         await self._track(conn.reset(timeout=timeout))
 
     async def prepare(self, query: str, *, name: str | None = None, **options: Any) -> Any:
+        await self._track(self._use().session.finish_begin())  # the statement may run a batch
         conn = self._use()
         # asyncpg sends no Sync after preparing, which leaves a transaction open on the server.
         conn.session.needs_plain_reset |= bool(name) or conn.session.wire is None

@@ -37,6 +37,7 @@ class Session:
         self.condemned_from = 0.0
 
         # Set by a borrower's doings.
+        self.deferred_transaction: object = None
         self.needs_plain_reset = False
         self.refused_write = False
         self.has_listeners = False
@@ -84,6 +85,11 @@ class Session:
         state = await conn._get_statement(sql, None, use_cache=False, ignore_custom_codec=True)
         rows: list[Any] = await conn._protocol.bind_execute(state, (), "", 0, False, None)
         return rows
+
+    async def finish_begin(self) -> None:
+        """Send a deferred BEGIN, for an operation in which asyncpg must know of it."""
+        if self.conn.is_in_transaction() and not self.conn._protocol.is_in_transaction():
+            await self.run("SHOW transaction_isolation")  # takes no snapshot
 
     def drop_listeners(self) -> None:
         conn = self.conn
@@ -153,6 +159,12 @@ def _pooled(base: Any) -> type:
         __slots__ = ()
         # asyncpg keeps this slot for a pool, and reads it only in the methods replaced below.
         session: Any = vars(asyncpg.Connection)["_proxy"]
+
+        def is_in_transaction(self) -> bool:
+            # asyncpg learns of a deferred BEGIN only from the reply to the first statement.
+            if self._top_xact is not None and self._top_xact is self.session.deferred_transaction:
+                return not self.session.wire.is_quiet
+            return bool(self._protocol.is_in_transaction())
 
         def _unwrap(self) -> object:
             return self.session.listening_handle or self

@@ -19,8 +19,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import re
 import struct
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
 from typing import Any, NoReturn
@@ -57,10 +59,15 @@ def statement(sql: str, arguments: Sequence[bytes] = ()) -> bytes:
 _SYNC = frame(b"S")
 _BEGIN = statement("BEGIN")
 _RECOVER = _SYNC + statement("ROLLBACK")
-_BEGUN = frame(b"C", b"BEGIN\0") + frame(b"Z", b"T")
 
 
-class Wire(asyncio.Protocol):
+@functools.lru_cache(maxsize=8)
+def _read_buffer(thread: int) -> memoryview:
+    # Left to itself, asyncio allocates this much for each read, which can cost more than a query.
+    return memoryview(bytearray(256 * 1024))
+
+
+class Wire(asyncio.BufferedProtocol):
     """To asyncpg a transport, and to the transport a protocol."""
 
     def __init__(
@@ -74,6 +81,7 @@ class Wire(asyncio.Protocol):
         self._protocol = protocol
         self._transport = transport
         self._forget_statements = forget_statements
+        self._buffer = _read_buffer(threading.get_ident())
         self.abort = transport.abort
         self.pause_reading = transport.pause_reading
         self.resume_reading = transport.resume_reading
@@ -86,8 +94,6 @@ class Wire(asyncio.Protocol):
         # Waiting to go out with the next write.
         self.reset_due = False
         self._opening: Sequence[bytes] = ()  # BEGIN, then statements that are the borrower's own
-        # While set, asyncpg's BEGIN is answered at once, and becomes the opening with these.
-        self.begin_with: Sequence[bytes] | None = None
         self._resets_deferred = 0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_context = Context()
@@ -123,11 +129,7 @@ class Wire(asyncio.Protocol):
     @property
     def is_resetting(self) -> bool:
         """Whether a reset is due or in flight. asyncpg then has no frame half read."""
-        return self.reset_due or self.awaits_reply
-
-    @property
-    def awaits_reply(self) -> bool:
-        return self._sync_owed
+        return self.reset_due or self._sync_owed
 
     def defer_reset(self) -> None:
         """Reset the session before it does anything else. The wire must be quiet."""
@@ -136,12 +138,12 @@ class Wire(asyncio.Protocol):
         if self._timer is None:
             self._flush_later()
 
+    def defer_begin(self, statements: Sequence[bytes]) -> None:
+        """Begin a transaction with `statements` ahead of the next write. The wire must be quiet."""
+        self._opening, self._tail = (_BEGIN, *statements), b""
+
     def write(self, data: bytes | memoryview) -> None:
         self._tail = b""
-        if self.begin_with is not None and bytes(data[5:10]) == b"BEGIN":
-            self._opening, self.begin_with = (_BEGIN, *self.begin_with), None
-            self._protocol.data_received(_BEGUN)
-            return
         self._is_simple_query = data[0] == 0x51
         if self._sync_owed:
             self._behind.append(bytes(data))
@@ -159,7 +161,11 @@ class Wire(asyncio.Protocol):
     def writelines(self, chunks: Iterable[memoryview]) -> None:
         self.write(b"".join(chunks))
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = self._buffer[:nbytes].tobytes()
         if self._owed or self._sync_owed or self.reset_due or self._opening or self._partial:
             data = self._strip_prelude(data)
             if not data:

@@ -1,0 +1,279 @@
+"""The reset that rides ahead of the next borrower, on a real server."""
+
+import asyncio
+import io
+
+import asyncpg
+import pytest
+
+import asyncpool
+from asyncpool.drivers.asyncpg import connector as connector_module
+from tests.rig import Postgres, eventually
+
+SCHEMA = """
+create table seen (tenant text default current_setting('app.tenant', true), n int);
+create function dirty(sabotage bool) returns void language plpgsql as $$ begin
+    perform set_config('app.tenant', 'last borrower', false), pg_advisory_lock(7);
+    create temp table scratch ();
+    if sabotage then execute 'deallocate all'; end if;
+end $$;
+"""
+TENANT = "select current_setting('app.tenant', true)"
+INSERT = "insert into seen (n) values ($1)"
+
+
+@pytest.fixture(scope="module")
+def tls_postgres():
+    with Postgres() as server:
+        yield server, server.enable_tls()
+
+
+@pytest.fixture(params=["tcp", "tls", "unix", "split"])
+def url(request, postgres, relay):
+    if request.param == "tls":
+        server, authority = request.getfixturevalue("tls_postgres")
+        with server.database() as url:
+            yield f"{url}?sslmode=verify-full&sslrootcert={authority}"
+        return
+    with postgres.database() as url:
+        if request.param == "unix":
+            url = postgres.socket_url(url.rpartition("/")[2])
+        elif request.param == "split":
+            link = relay(url)
+            link.split_replies(11)
+            url = link.url
+        yield url
+
+
+def pool_of_one(url, **options):
+    options = {"settings": {"app.tenant": "base"}, "validate_after": None, **options}
+    return asyncpool.create_pool(url, max_size=1, validation_timeout=10, **options)
+
+
+async def written_tenant(conn, rows):
+    found = await conn.fetch("delete from seen returning tenant")
+    assert len(found) == rows
+    [tenant] = {row[0] for row in found}
+    return tenant
+
+
+async def simple(conn):
+    await conn.execute("insert into seen (n) values (1)")
+    return await written_tenant(conn, 1)
+
+
+async def cached(conn):
+    await conn.execute(INSERT, 1)
+    return await written_tenant(conn, 1)
+
+
+async def prepared(conn):
+    return await (await conn.prepare(TENANT)).fetchval()
+
+
+async def many(conn):
+    await conn.executemany(INSERT, ((n,) for n in range(8 if conn.is_slow else 8000)))
+    return await written_tenant(conn, 8 if conn.is_slow else 8000)
+
+
+async def copy_in(conn):
+    await conn.copy_to_table("seen", source=io.BytesIO(b"1\n2\n"), columns=["n"])
+    return await written_tenant(conn, 2)
+
+
+async def copy_out(conn):
+    output = io.BytesIO()
+    await conn.copy_from_query(TENANT, output=output)
+    return output.getvalue().decode().strip()
+
+
+async def cursor(conn):
+    async with conn.transaction():
+        [tenant] = [row[0] async for row in conn.cursor(TENANT)]
+    return tenant
+
+
+async def vacuum(conn):
+    await conn.execute("vacuum seen")
+    return await conn.fetchval(TENANT)
+
+
+async def failing(conn):
+    with pytest.raises(asyncpg.DivisionByZeroError):
+        await conn.fetchval("select 1 / $1::int", 0)
+    return await conn.fetchval(TENANT)
+
+
+async def unparsable(conn):
+    with pytest.raises(asyncpg.PostgresSyntaxError):
+        await conn.fetchval("selec")
+    return await conn.fetchval(TENANT)
+
+
+FIRST_OPERATIONS = [simple, cached, prepared, many, copy_in, copy_out, cursor, failing, unparsable]
+
+
+@pytest.mark.parametrize("sabotage", [False, True], ids=["working", "failing"])
+@pytest.mark.parametrize("sent", ["ahead", "alone", "before begin"])
+async def test_every_first_operation_sees_a_clean_session(url, request, sent, sabotage):
+    class Connection(asyncpg.Connection):
+        __slots__ = ()
+        is_slow = "split" in request.node.name
+
+    operations = FIRST_OPERATIONS + [vacuum] * (sent != "before begin")
+    if sent == "before begin":
+        operations = [op for op in operations if op not in (failing, unparsable)]
+    async with pool_of_one(url, connect_args={"connection_class": Connection}) as pool:
+        await pool.execute(SCHEMA)
+        for operation in operations:
+            async with pool.acquire() as conn:
+                await operation(conn)  # so that its statements are cached
+                await conn.execute(f"select dirty({sabotage})")
+                wire = conn.session.wire
+            if sent == "alone":
+                wire.stop_timer()
+                wire._flush(wire._resets_deferred)
+            async with pool.transaction() if sent == "before begin" else pool.acquire() as conn:
+                assert await operation(conn) == "base", operation.__name__
+                assert await conn.fetchval("select to_regclass('scratch')") is None
+                assert not await conn.fetchval(
+                    "select count(*) from pg_locks"
+                    " where locktype = 'advisory' and pid = pg_backend_pid()"
+                )
+        stats = pool.stats()
+        assert stats.connects == 1
+        assert stats.quick_resets >= len(operations)
+
+
+async def test_a_lease_costs_one_write_and_a_transaction_two(postgres_url, monkeypatch):
+    monkeypatch.setattr("asyncpool.drivers.asyncpg.wire._FLUSH_AFTER", 60)
+    async with pool_of_one(postgres_url) as pool:
+        async with pool.acquire() as conn:
+            await conn.fetchval(TENANT)
+            wire = conn.session.wire
+        writes, transport = [], wire._transport
+
+        class Counting:
+            def write(self, data):
+                writes.append(bytes(data))
+                transport.write(data)
+
+        wire._transport = Counting()
+        assert await pool.fetchval(TENANT) == "base"
+        assert len(writes) == 1
+        async with pool.transaction(readonly=True, settings={"app.tenant": "it's; é"}) as conn:
+            assert conn.is_in_transaction()
+            assert await conn.fetchval(TENANT) == "it's; é"
+        assert len(writes) == 3
+        assert pool.stats().awaited_resets == 0
+
+
+@pytest.mark.parametrize("held_unused", [False, True])
+async def test_locks_are_freed_and_the_session_idles_with_no_next_query(
+    postgres, postgres_url, held_unused
+):
+    async with pool_of_one(postgres_url) as pool:
+        pid = await pool.fetchval("select pg_backend_pid() from pg_advisory_lock(7)")
+        conn = await pool.acquire() if held_unused else None
+        locks = "select from pg_locks where locktype = 'advisory' and pid = %s"
+        await eventually(lambda: not postgres.sql(locks, [pid]))
+        state = "select state, xact_start from pg_stat_activity where pid = %s"
+        await eventually(lambda: postgres.sql(state, [pid]) == [("idle", None)])
+        assert pool.stats().awaited_resets == 0
+        if conn is not None:
+            await conn.close()
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "begin",
+        "prepare mine as select 1",
+        "deallocate all",
+        "discard all",
+        "set client_encoding = latin1",
+        "do $$ begin execute 'prepare mine as select 1'; end $$",
+        "prepare mine as select 1; select generate_series(1, 10000)",
+    ],
+)
+async def test_anything_doubtful_takes_the_awaited_reset(postgres_url, sql):
+    async with pool_of_one(postgres_url) as pool:
+        for done in (1, 2):
+            async with pool.acquire() as conn:
+                await conn.execute(sql)
+            assert await pool.fetchval("select upper($1)", "aé€") in ("Aé€", "AÉ€")
+            assert (pool.stats().awaited_resets, pool.stats().connects) == (done, 1)
+
+
+@pytest.mark.parametrize("unfamiliar", ["asyncpg", "server", "proxy", "option"])
+async def test_the_unfamiliar_gets_the_awaited_reset(
+    postgres_url, request, monkeypatch, unfamiliar
+):
+    if unfamiliar == "asyncpg":
+        monkeypatch.setattr(asyncpg, "__version__", "9.0.0")
+    elif unfamiliar == "server":
+        monkeypatch.setattr(connector_module, "_FAMILIAR_SERVERS", ())
+    elif unfamiliar == "proxy":
+        postgres_url = request.getfixturevalue("pgbouncer").route(postgres_url)
+    async with pool_of_one(postgres_url, pipelining=unfamiliar != "option") as pool:
+        await pool.execute("select 1")
+        await eventually(lambda: pool.stats().awaited_resets == 1)
+        assert pool.stats().quick_resets == 0
+
+
+@pytest.mark.parametrize("first", [simple, cached, prepared, copy_in, None])
+async def test_a_refused_transaction_setting_is_raised_and_nothing_commits(postgres_url, first):
+    async with pool_of_one(postgres_url) as pool:
+        await pool.execute(SCHEMA)
+        await pool.execute(INSERT, 0)
+        with pytest.raises((asyncpool.UncommittedWork, asyncpg.UndefinedObjectError)):
+            async with pool.transaction(settings={"no_such_setting": 1}) as conn:
+                if first is not None:
+                    with pytest.raises(asyncpg.UndefinedObjectError):
+                        await first(conn)
+                    with pytest.raises(asyncpg.InFailedSQLTransactionError):
+                        await conn.execute(INSERT, 1)
+        assert await pool.fetchval("select count(*) from seen") == 1
+        assert pool.stats().connects == 1
+
+
+async def test_a_failed_first_batch_leaves_the_transaction_open(postgres_url):
+    def rows():
+        yield from ((n,) for n in range(20_000))
+        raise LookupError
+
+    async with pool_of_one(postgres_url) as pool:
+        await pool.execute(SCHEMA)
+        await pool.execute(INSERT, 0)
+        with pytest.raises(KeyError):
+            async with pool.transaction() as conn:
+                with pytest.raises(LookupError):
+                    await conn.executemany(INSERT, rows())
+                await conn.execute(INSERT, 1)
+                raise KeyError
+        assert await pool.fetchval("select count(*) from seen") == 1
+
+
+async def test_a_cancelled_statement_that_was_held_back_never_runs(postgres_url, relay):
+    link = relay(postgres_url)
+    async with pool_of_one(link.url) as pool:
+        await pool.execute(SCHEMA)
+        async with pool.acquire() as conn:
+            await conn.execute(INSERT, 0)
+            wire = conn.session.wire
+        link.delay(0.2)
+        wire.stop_timer()
+        wire._flush(wire._resets_deferred)
+        task = asyncio.create_task(pool.execute(INSERT, 1))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        link.delay(0)
+        assert await pool.fetchval("select array_agg(n) from seen") == [0]
+
+
+async def test_reported_settings_are_the_baseline_before_the_first_query(postgres_url):
+    async with pool_of_one(postgres_url, settings={"application_name": "base"}) as pool:
+        await pool.execute("set application_name = 'last borrower'")
+        async with pool.acquire() as conn:
+            assert conn.get_settings().application_name == "base"

@@ -1,0 +1,172 @@
+"""The wire's framing, against a model of the server's message loop, split at any byte."""
+
+import asyncio
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from asyncpool.drivers.asyncpg import wire as wire_module
+from asyncpool.drivers.asyncpg.wire import Wire, frame, statement
+
+RESET = ["RESET ALL", "CLOSE ALL"]
+WHOLE_RESET = ["BEGIN", *RESET, "COMMIT"]
+READY = frame(b"Z", b"I")
+ERROR = frame(b"E", b"SERROR\0VERROR\0C26000\0Mgone\0\0")
+# Their payloads look like the frames that the wire counts.
+ASIDES = [frame(b"S", b"name\0C\0"), frame(b"A", b"\0\0\0\4Z\0E\0")]
+NOTICE = frame(b"N", b"VERROR\0\0")
+REQUESTS = {
+    "simple": frame(b"Q", b"mine\0"),
+    "extended": statement("mine") + frame(b"S"),
+}
+
+
+def frames(data):
+    while data:
+        end = 1 + int.from_bytes(data[1:5])
+        yield data[:end]
+        data = data[end:]
+
+
+class Server:
+    """Answers as the protocol prescribes, skipping to the next Sync after an error."""
+
+    def __init__(self, failing_steps, asides):
+        self.failing_steps, self.asides = failing_steps, list(asides)
+        self.statements, self.ran, self.steps = {}, [], 0
+        self.output, self.sent_asides = b"", []
+        self.skipping = self.aborted = False
+        self.pause_reading = self.resume_reading = None
+
+    def abort(self):
+        self.aborted = True
+
+    def aside(self):
+        if self.asides and (aside := self.asides.pop()):
+            self.output += aside
+            self.sent_asides.append(aside)
+
+    def write(self, data):
+        for message in frames(bytes(data)):
+            kind, fields = message[:1], message[5:].split(b"\0")
+            if kind == b"S":
+                self.skipping = False
+                self.output += READY
+            elif not self.skipping:
+                self.handle(kind, fields)
+
+    def handle(self, kind, fields):
+        if kind == b"C":
+            self.output += frame(b"3")
+        elif kind == b"P":
+            self.statements[fields[0]] = fields[1].decode()
+            self.output += frame(b"1")
+        elif kind == b"B":
+            self.portal = self.statements[fields[1]]
+            self.output += frame(b"2")
+        elif kind == b"Q":
+            self.run(fields[0].decode())
+            self.output += READY
+        else:
+            self.run(self.portal)
+
+    def run(self, sql):
+        self.aside()
+        if sql != "mine":
+            self.steps += 1
+            self.output += NOTICE if self.steps % 3 == 0 else b""
+            if self.steps in self.failing_steps:
+                self.skipping = True
+                self.ran.append("failed")
+                self.output += ERROR
+                return
+        self.ran.append(sql)
+        self.output += frame(b"C", sql.encode() + b"\0")
+
+
+class Client:
+    def __init__(self):
+        self.received = b""
+
+    def data_received(self, data):
+        self.received += data
+
+    def is_closed(self):
+        return False
+
+    _is_cancelling = pause_writing = resume_writing = is_closed
+
+
+def feed(wire, data):
+    wire.get_buffer(-1)[: len(data)] = data
+    wire.buffer_updated(len(data))
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(
+    leases=st.lists(
+        st.tuples(st.sampled_from(list(REQUESTS)), st.booleans(), st.integers(0, 4)),
+        min_size=1,
+        max_size=5,
+    ),
+    failing_steps=st.sets(st.integers(1, 30), max_size=2),
+    asides=st.lists(st.sampled_from([b"", b"", *ASIDES]), max_size=30),
+    sizes=st.lists(st.sampled_from([1, 2, 3, 5, 7, 16, 61, 4096]), min_size=1, max_size=8),
+)
+def test_each_statement_runs_once_behind_a_whole_reset(leases, failing_steps, asides, sizes):
+    server, client = Server(failing_steps, asides), Client()
+    wire = Wire(client, server, RESET, dict)
+    pieces = 0
+
+    def deliver(limit):
+        nonlocal pieces
+        while server.output and limit:
+            size = sizes[pieces % len(sizes)]
+            piece, server.output = server.output[:size], server.output[size:]
+            pieces, limit = pieces + 1, limit - 1
+            feed(wire, piece)
+
+    async def main():
+        for request, flushed_first, head_start in leases:
+            server.ran, server.sent_asides, client.received = [], [], b""
+            wire.defer_reset()
+            wire.stop_timer()
+            server.aside()
+            if flushed_first:
+                wire._flush(wire._resets_deferred)
+            deliver(head_start)
+            wire.write(REQUESTS[request])
+            deliver(-1)
+
+            assert server.ran[-len(WHOLE_RESET) - 1 :] == [*WHOLE_RESET, "mine"]
+            assert server.ran.count("mine") == 1
+            seen = list(frames(client.received))
+            own = [frame(b"1"), frame(b"2")] if request == "extended" else []
+            assert [f for f in seen if f not in ASIDES] == [*own, frame(b"C", b"mine\0"), READY]
+            assert [f for f in seen if f in ASIDES] == server.sent_asides
+            assert wire.is_quiet and not server.aborted
+
+    asyncio.run(main())
+
+
+async def test_a_reset_that_keeps_failing_drops_the_connection_and_runs_nothing():
+    server = Server(failing_steps=range(100), asides=[])
+    wire = Wire(Client(), server, RESET, dict)
+    wire.defer_reset()
+    wire.stop_timer()
+    wire.write(REQUESTS["extended"])
+    while server.output:
+        piece, server.output = server.output, b""
+        feed(wire, piece)
+    assert server.aborted
+    assert server.ran == ["failed"] * wire_module._ATTEMPTS
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(tag=st.sampled_from([b"PREPARE", b"DEALLOCATE ALL", b"SELECT 1"]), size=st.integers(1, 40))
+def test_a_tag_is_noticed_however_it_is_split(tag, size):
+    wire = Wire(Client(), Server((), []), RESET, dict)
+    reply = frame(b"C", tag + b"\0") + frame(b"D", bytes(100)) + READY
+    for at in range(0, len(reply), size):
+        feed(wire, reply[at : at + size])
+    assert wire.prepared_in_doubt == (tag != b"SELECT 1")
