@@ -12,6 +12,7 @@ from asyncpool.connector import Conn
 from asyncpool.engine import Engine
 from asyncpool.lease import Lease
 from asyncpool.transaction import Transaction, WriterLease, sql_connector
+from asyncpool.turn import write_lock_of
 
 
 class Queries(Generic[Conn]):
@@ -74,6 +75,18 @@ class Queries(Generic[Conn]):
     ) -> Any:
         # Run as a task of its own, a shortcut has no caller but the loop, or none at all.
         shortcut = _getframe(1)
-        lease = self._lease(writes, POOL_DEFAULT, None, shortcut.f_back or shortcut)
-        async with lease:
-            return await lease.call(operation, sql, args)
+        caller = shortcut.f_back or shortcut
+        engine = self._engine
+        budget = engine.config.acquire_timeout
+        lock = None if engine.turn is None else write_lock_of(engine.connector)
+        if engine.turn is None or not (writes or (lock and lock.is_known_to_write(sql))):
+            lease: Lease[Conn] = Lease.new(engine, budget, None, caller)
+            asked_at = engine.clock.now() if lock else 0
+            try:
+                async with lease:
+                    return await lease.call(operation, sql, args)
+            except lock.TurnNeeded if lock else ():
+                budget = budget and max(budget - (engine.clock.now() - asked_at), 0)
+        writer: WriterLease[Conn] = WriterLease.new(engine, budget, None, caller)
+        async with writer:
+            return await writer.start_writing(operation, sql, args)

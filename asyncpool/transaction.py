@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from asyncio import current_task
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from types import TracebackType
 from typing import Any, Generic
 
 from asyncpool.connector import Conn, SqlConnector
 from asyncpool.errors import ConfigError, PoolError, UncommittedWork
-from asyncpool.lease import Lease
+from asyncpool.lease import Lease, Result
 from asyncpool.recycler import Cleaning
+from asyncpool.turn import write_lock_of
 
 _ISOLATION_LEVELS = ("read_uncommitted", "read_committed", "repeatable_read", "serializable")
 
@@ -19,12 +20,15 @@ _ISOLATION_LEVELS = ("read_uncommitted", "read_committed", "repeatable_read", "s
 class WriterLease(Lease[Conn]):
     """A lease that first waits for the write turn, and keeps it until it has been rolled back."""
 
-    __slots__ = ()
+    __slots__ = ("_asked_at", "_budget")
 
     async def __aenter__(self) -> Conn:
         engine, turn = self.engine, self.engine.turn
         assert turn is not None
         engine.require_open()
+        if self.task is not None:
+            raise PoolError("each transaction() gives one lease; call it again for another")
+        self._asked_at, self._budget = engine.clock.now(), self.timeout
         try:
             if turn.holder is None:
                 turn.holder = self
@@ -40,6 +44,8 @@ class WriterLease(Lease[Conn]):
         assert engine.turn is not None
         self.task, self.since = current_task(), engine.clock.now()
         engine.admission.admit_writer(self, self.timeout, engine.turn)
+        if (lock := write_lock_of(engine.connector)) is not None:
+            lock.refuse_own_holder()
         if engine.housekeeper.has_overdue:
             engine.housekeeper.alarm.ring_by(self.since)
         await self.future
@@ -47,6 +53,28 @@ class WriterLease(Lease[Conn]):
         engine.counters.request_time += waited
         self.task = None
         self.timeout = self.timeout and max(self.timeout - waited, 0)
+
+    async def start_writing(
+        self, operation: Callable[..., Awaitable[Result]], *args: Any
+    ) -> Result:
+        """Like `call`, with what is left of the budget to wait for a writer outside the line."""
+        lock, conn = write_lock_of(self.engine.connector), self.conn
+        if lock is None or conn is None:
+            return await self.call(operation, *args)
+        lock.set_patience(conn, self._check_patience)
+        try:
+            return await self.call(operation, *args)
+        finally:
+            lock.set_patience(conn, None)
+
+    def _check_patience(self, refusal: BaseException) -> None:
+        if self._budget is not None and self.engine.clock.now() >= self._asked_at + self._budget:
+            self.since, lent_at = self._asked_at, self.since
+            error = self.engine.admission.timed_out(
+                self, "another process, or a connection from acquire(), holds the write lock"
+            )
+            self.since = lent_at
+            raise error from refusal
 
     def _end(self, audit: bool = False) -> Cleaning | None:
         if self.entry is None:
@@ -89,8 +117,9 @@ class Transaction(Generic[Conn]):
     async def __aenter__(self) -> Conn:
         lease = self.lease
         handle = await lease.__aenter__()
+        call = lease.start_writing if type(lease) is WriterLease else lease.call
         try:
-            await lease.call(self._connector.begin, *self._mode)
+            await call(self._connector.begin, *self._mode)
         except BaseException as error:
             await lease.__aexit__(type(error), error, None)
             raise

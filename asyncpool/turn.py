@@ -3,11 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, Protocol
 
 from asyncpool.entry import Loan
 from asyncpool.handoff import Handoff
 from asyncpool.stats import Counters
 from asyncpool.timing import Clock
+
+
+class WriteLock(Protocol):
+    """The database's own lock, which writers outside the line can hold too.
+
+    A `single_writer` connector may offer one as its `write_lock`.
+    """
+
+    #: Raised by the `fetch` family, before any effect, for a write that came without the turn.
+    TurnNeeded: type[Exception]
+
+    def is_known_to_write(self, sql: str, /) -> bool | None:
+        """Tell whether `sql` has raised `TurnNeeded` before."""
+
+    def refuse_own_holder(self) -> None:
+        """Raise if the running task holds the lock, outside the line."""
+
+    def set_patience(self, conn: Any, check: Callable[[BaseException], None] | None) -> None:
+        """Have `conn`, which has the turn, wait for the lock until `check` raises."""
+
+
+def write_lock_of(connector: object) -> WriteLock | None:
+    return getattr(connector, "write_lock", None)
 
 
 class WriteTurn:

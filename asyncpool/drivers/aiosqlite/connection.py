@@ -1,0 +1,200 @@
+"""aiosqlite's connection, made to wait for locks in the event loop and to heed cancellation."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sqlite3
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import aiosqlite
+from aiosqlite.context import contextmanager
+
+from asyncpool.drivers.aiosqlite.cursor import Cursor
+from asyncpool.drivers.aiosqlite.database import Database
+from asyncpool.drivers.aiosqlite.session import Session, reporting
+from asyncpool.drivers.aiosqlite.statements import LockedOut, Statements
+from asyncpool.drivers.aiosqlite.worker import Worker
+from asyncpool.errors import PoolDeadlock
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.008
+
+
+class OwnLock(PoolDeadlock, sqlite3.OperationalError):
+    """Also the error that sqlite3 would raise, once its busy timeout was over."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the database is locked by this same task, which has an uncommitted write on another "
+            "connection; commit that first, or write on that connection"
+        )
+
+
+class Connection(aiosqlite.Connection):
+    """A pooled connection. This is what `init` and a `reset` hook are given."""
+
+    raw: sqlite3.Connection
+    session: Session
+    statements: Statements
+
+    def __init__(self, database: Database, siblings: set[Connection], iter_chunk_size: int) -> None:
+        super().__init__(lambda: self.raw, iter_chunk_size)
+        self.database = database
+        self.siblings = siblings
+        self.worker = worker = Worker()
+        self._tx, self._thread = worker.jobs, worker.thread
+        self.began_in: object = None  # the task that opened the transaction
+        #: Called each time that a lock is refused, and raises to stop the wait. Without it, the
+        #: busy timeout applies.
+        self.check_patience: Callable[[BaseException], None] | None = None
+        self._opened: list[sqlite3.Connection] = []
+        self._stopped = worker.loop.create_future()
+
+    async def open(self, arguments: Mapping[str, Any]) -> None:
+        """Start the thread and open the database. After a failure, `stop` must follow."""
+        factory = reporting(arguments.get("factory", sqlite3.Connection))
+        arguments = {**arguments, "factory": factory, "uri": True, "check_same_thread": False}
+        self._thread.start()
+        await self.in_thread(lambda: self._opened.append(self.database.open(arguments)))
+        raw: Any = self._opened[0]
+        self._connection = self.raw = raw
+        self.session = raw.session = Session(raw)
+        self.statements = Statements(self.session, self.worker)
+        self.worker.interrupt = raw.interrupt
+        self.worker.after_interrupt = self.statements.close_cursors
+        self.siblings.add(self)
+
+    async def in_thread(self, job: Callable[[], Any]) -> Any:
+        """Run `job` in the connection's thread."""
+        future = self.worker.submit(job)
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self.worker.abandon(future)
+            raise
+        finally:
+            del future  # it may hold an error, whose traceback holds this frame
+
+    async def run(
+        self,
+        work: Callable[..., Any],
+        args: tuple[Any, ...] = (),
+        *,
+        hasty: bool = True,
+        guarded: bool = False,
+    ) -> Any:
+        """Run SQL in the thread. If `hasty`, `work` is repeated until it gets its lock."""
+        job = partial(self.statements.attempt, hasty, guarded, work, args)
+        was_open = self._conn.in_transaction
+        try:
+            try:
+                result = await self.in_thread(job)
+            except LockedOut as refusal:
+                error = refusal.error
+            else:
+                if was_open and self.database.waiters and not self.in_transaction:
+                    await self.database.offer_lock()
+                return result
+            return await self._keep_trying(job, error)
+        finally:
+            if not was_open and self._running and self.raw.in_transaction:
+                self.began_in = asyncio.current_task()
+
+    async def _keep_trying(self, job: Callable[[], Any], error: sqlite3.Error) -> Any:
+        deadline, pause = monotonic() + self.session.busy_timeout, _FIRST_PAUSE
+        if any(other is not self and other.blocks_this_task() for other in self.siblings):
+            raise OwnLock from error
+        try:
+            while True:
+                if self.check_patience is not None:
+                    self.check_patience(error)
+                elif monotonic() >= deadline:
+                    raise error
+                await self.database.wait_for_lock(job, pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                with contextlib.suppress(LockedOut):
+                    return await self.in_thread(job)
+        finally:
+            self.database.waiters.pop(job, None)
+
+    def blocks_this_task(self) -> bool:
+        """Whether the running task has taken the write lock on this connection."""
+        return self.began_in is asyncio.current_task() and self.statements.holds_write_lock
+
+    def new_cursor(self) -> Cursor:
+        """Make a cursor, which needs no trip to the thread."""
+        return Cursor(self, self._conn.cursor())
+
+    async def _execute(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        return await self.run(partial(fn, *args, **kwargs), hasty=False)
+
+    @contextmanager
+    async def cursor(self) -> Cursor:
+        return self.new_cursor()
+
+    @contextmanager
+    async def execute(self, sql: str, parameters: Iterable[Any] | None = None) -> Cursor:
+        return await self.new_cursor().execute(sql, parameters)
+
+    @contextmanager
+    async def executemany(self, sql: str, parameters: Iterable[Iterable[Any]]) -> Cursor:
+        return await self.new_cursor().executemany(sql, parameters)
+
+    @contextmanager
+    async def executescript(self, sql_script: str) -> Cursor:
+        return await self.new_cursor().executescript(sql_script)
+
+    @contextmanager
+    async def execute_fetchall(self, sql: str, parameters: Iterable[Any] | None = None) -> Any:
+        return await self.run(
+            self.statements.fetchall, (sql, () if parameters is None else parameters)
+        )
+
+    @contextmanager
+    async def execute_insert(self, sql: str, parameters: Iterable[Any] | None = None) -> Any:
+        return await self.run(self._execute_insert, (sql, () if parameters is None else parameters))
+
+    async def commit(self) -> None:
+        if self.may_be_in_transaction():
+            await self.run(self.raw.commit)
+
+    async def rollback(self) -> None:
+        if self.may_be_in_transaction():
+            await self.in_thread(self.statements.rollback)
+            if self.database.waiters:
+                await self.database.offer_lock()
+
+    def may_be_in_transaction(self) -> bool:
+        """Whether a transaction is open, was lost unnoticed, or may be opened by a queued job."""
+        return bool(self.worker.unfinished or self.in_transaction or self.statements.lost_to)
+
+    @property
+    def total_changes(self) -> int:
+        return self._conn.total_changes - self.session.changes_before_lease
+
+    async def close(self) -> None:
+        await asyncio.shield(self.stop())
+        self._thread.join()  # it has nothing left to do
+
+    def stop(self) -> asyncio.Future[None]:
+        self._running, self._connection = False, None
+        self.siblings.discard(self)
+        self.worker.stop(partial(_close, self._opened, self.worker.after_interrupt, self._stopped))
+        return self._stopped
+
+
+def _close(
+    opened: list[sqlite3.Connection],
+    close_cursors: Callable[[], object],
+    stopped: asyncio.Future[None],
+) -> None:
+    try:
+        close_cursors()  # or SQLite would keep the connection, and its locks, until they go
+        for raw in opened:
+            raw.close()
+    finally:
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            stopped.get_loop().call_soon_threadsafe(stopped.set_result, None)
