@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from . import drivers
-from .database import ITEMS, Database
+from .database import Database, ServerDatabase
 
 
 @pytest.fixture(params=drivers.ALL, ids=lambda driver: driver.name)
@@ -32,17 +32,13 @@ def server(request, driver):
 @pytest.fixture
 async def db(driver, server, shared_url, tmp_path):
     if driver is drivers.SQLITE_MEMORY:
-        url, outside = "sqlite:///:memory:", None
+        database = Database(driver, "sqlite:///:memory:", None)
     elif server is None:
         path = tmp_path / "test.db"
-        url, outside = f"sqlite:///{path}", functools.partial(drivers.read_sqlite, path)
+        outside = functools.partial(drivers.read_sqlite, path)
+        database = Database(driver, f"sqlite:///{path}", outside)
     else:
-        url = shared_url(server)
-        outside = functools.partial(server.sql, database=url)
-    if outside is not None:
-        outside("drop table if exists items")
-        outside(ITEMS)
-    database = Database(driver, url, outside)
+        database = ServerDatabase(driver, shared_url(server), server)
     yield database
     await database.close_pools()
 

@@ -32,6 +32,7 @@ class Postgres:
     set_setting = "set lock_timeout = '{}'"
     slow_query = "select pg_sleep(60)"
     brief_query = "select 7 from pg_sleep(0.1)"
+    pause_query = "select pg_sleep({})"
     session_query = "select pg_backend_pid()"
     dirt = {
         "set": Dirt(("set work_mem = '77MB'",), "show work_mem"),
@@ -164,6 +165,7 @@ class Asyncmy(Driver):
     set_setting = "set session lock_wait_timeout = {}"
     slow_query = "select sleep(60)"
     brief_query = "select 7 + sleep(0.1)"
+    pause_query = "select sleep({})"
     session_query = "select connection_id()"
     connect_args = {"init_command": "set session lock_wait_timeout = 11"}
     dirt = {
