@@ -77,16 +77,33 @@ class Queries(Generic[Conn]):
         shortcut = _getframe(1)
         caller = shortcut.f_back or shortcut
         engine = self._engine
-        budget = engine.config.acquire_timeout
-        lock = None if engine.turn is None else write_lock_of(engine.connector)
-        if engine.turn is None or not (writes or (lock and lock.is_known_to_write(sql))):
-            lease: Lease[Conn] = Lease.new(engine, budget, None, caller)
-            asked_at = engine.clock.now() if lock else 0
+        if engine.turn is not None:
+            return await self._run_in_turn(operation, sql, args, writes, caller)
+        lease: Lease[Conn] = Lease.new(engine, engine.config.acquire_timeout, None, caller)
+        async with lease:
+            return await lease.call(operation, sql, args)
+
+    async def _run_in_turn(
+        self,
+        operation: Callable[..., Awaitable[Any]],
+        sql: str,
+        args: object,
+        writes: bool,
+        caller: FrameType,
+    ) -> Any:
+        """Run a statement that takes the write turn if it is known, or found, to write."""
+        engine = self._engine
+        budget, lock = engine.config.acquire_timeout, write_lock_of(engine.connector)
+        if not (writes or (lock is not None and lock.is_known_to_write(sql))):
+            asked_at = engine.clock.now()
+            reader: Lease[Conn] = Lease.new(engine, budget, None, caller)
             try:
-                async with lease:
-                    return await lease.call(operation, sql, args)
-            except lock.TurnNeeded if lock else ():
-                budget = budget and max(budget - (engine.clock.now() - asked_at), 0)
+                async with reader:
+                    return await reader.call(operation, sql, args)
+            except Exception as error:
+                if lock is None or not isinstance(error, lock.TurnNeeded):
+                    raise
+            budget = budget and max(budget - (engine.clock.now() - asked_at), 0)
         writer: WriterLease[Conn] = WriterLease.new(engine, budget, None, caller)
         async with writer:
             return await writer.start_writing(operation, sql, args)

@@ -45,7 +45,9 @@ class WriterLease(Lease[Conn]):
         self.task, self.since = current_task(), engine.clock.now()
         engine.admission.admit_writer(self, self.timeout, engine.turn)
         if (lock := write_lock_of(engine.connector)) is not None:
-            lock.refuse_own_holder()
+            for loan in engine.bag.loans():
+                if loan.task is self.task and loan.conn is not None:
+                    lock.refuse_if_held_by(loan.conn)
         if engine.housekeeper.has_overdue:
             engine.housekeeper.alarm.ring_by(self.since)
         await self.future

@@ -23,8 +23,8 @@ class WriteLock(Protocol):
     def is_known_to_write(self, sql: str, /) -> bool | None:
         """Tell whether `sql` has raised `TurnNeeded` before."""
 
-    def refuse_own_holder(self) -> None:
-        """Raise if the running task holds the lock, outside the line."""
+    def refuse_if_held_by(self, conn: Any) -> None:
+        """Raise if `conn`, which the would-be writer has borrowed, holds the lock."""
 
     def set_patience(self, conn: Any, check: Callable[[BaseException], None] | None) -> None:
         """Have `conn`, which has the turn, wait for the lock until `check` raises."""

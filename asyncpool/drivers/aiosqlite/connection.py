@@ -13,6 +13,7 @@ from typing import Any
 import aiosqlite
 from aiosqlite.context import contextmanager
 
+from asyncpool.drivers.aiosqlite import forks
 from asyncpool.drivers.aiosqlite.cursor import Cursor
 from asyncpool.drivers.aiosqlite.database import Database
 from asyncpool.drivers.aiosqlite.session import Session, reporting
@@ -58,6 +59,7 @@ class Connection(aiosqlite.Connection):
         factory = reporting(arguments.get("factory", sqlite3.Connection))
         arguments = {**arguments, "factory": factory, "uri": True, "check_same_thread": False}
         self._thread.start()
+        forks.watch(self)
         await self.in_thread(lambda: self._opened.append(self.database.open(arguments)))
         raw: Any = self._opened[0]
         self._connection = self.raw = raw
@@ -132,19 +134,19 @@ class Connection(aiosqlite.Connection):
         return await self.run(partial(fn, *args, **kwargs), hasty=False)
 
     @contextmanager
-    async def cursor(self) -> Cursor:
+    async def cursor(self) -> aiosqlite.Cursor:
         return self.new_cursor()
 
     @contextmanager
-    async def execute(self, sql: str, parameters: Iterable[Any] | None = None) -> Cursor:
+    async def execute(self, sql: str, parameters: Iterable[Any] | None = None) -> aiosqlite.Cursor:
         return await self.new_cursor().execute(sql, parameters)
 
     @contextmanager
-    async def executemany(self, sql: str, parameters: Iterable[Iterable[Any]]) -> Cursor:
+    async def executemany(self, sql: str, parameters: Iterable[Iterable[Any]]) -> aiosqlite.Cursor:
         return await self.new_cursor().executemany(sql, parameters)
 
     @contextmanager
-    async def executescript(self, sql_script: str) -> Cursor:
+    async def executescript(self, sql_script: str) -> aiosqlite.Cursor:
         return await self.new_cursor().executescript(sql_script)
 
     @contextmanager
@@ -170,6 +172,12 @@ class Connection(aiosqlite.Connection):
     def may_be_in_transaction(self) -> bool:
         """Whether a transaction is open, was lost unnoticed, or may be opened by a queued job."""
         return bool(self.worker.unfinished or self.in_transaction or self.statements.lost_to)
+
+    def may_hold_locks(self) -> bool:
+        """Whether SQLite holds more than it does for an idle connection."""
+        return self._connection is not None and (
+            self.raw.in_transaction or bool(self.statements.half_read)
+        )
 
     @property
     def total_changes(self) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sqlite3
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from asyncpool.drivers.aiosqlite.handle import PROXIES, ConnectionReleased
 from asyncpool.errors import ConfigError, PoolError
 from asyncpool.urls import parse_sqlite_url
 
-_URL_ARGUMENTS: dict[str, Callable[[str], object]] = {
+_URL_ARGUMENTS: dict[str, Callable[[str], Any]] = {
     "timeout": float,
     "detect_types": int,
     "cached_statements": int,
@@ -36,12 +35,11 @@ class WriteLock:
     class TurnNeeded(Exception):
         """A statement of the `fetch` family writes. It has had no effect."""
 
-    def __init__(self, database: Database, connections: set[Connection]) -> None:
+    def __init__(self, database: Database) -> None:
         self.is_known_to_write = database.writes.get
-        self._connections = connections
 
-    def refuse_own_holder(self) -> None:
-        if any(conn.blocks_this_task() for conn in self._connections):
+    def refuse_if_held_by(self, conn: Any) -> None:
+        if conn._running and conn.statements.holds_write_lock:
             raise OwnLock
 
     def set_patience(self, conn: Any, check: Callable[[BaseException], None] | None) -> None:
@@ -62,7 +60,7 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
         self._is_read_only = parsed.read_only
         self._database = Database(parsed)
         self._connections: set[Connection] = set()
-        self.write_lock = WriteLock(self._database, self._connections)
+        self.write_lock = WriteLock(self._database)
 
     def configure(self, config: Config) -> None:
         if config.pgbouncer:
@@ -139,7 +137,9 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
         if self.needs_ping(conn):
             raise ValueError("Connection closed")
         if self.config.ping_query is not None:
-            await conn.run(conn.statements.alone, (_count, self.config.ping_query, ()))
+            await conn.run(
+                conn.statements.alone, (sqlite3.Cursor.fetchall, self.config.ping_query, ())
+            )
 
     def needs_ping(self, conn: Any) -> bool:
         return not conn._running
@@ -185,7 +185,9 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
         await conn.commit()
 
     async def execute(self, conn: Any, sql: str, args: Sequence[Any]) -> int:
-        count: int = await self._write(conn, conn.statements.alone, _count, sql, _parameters(args))
+        count: int = await self._write(
+            conn, conn.statements.alone, None, sql, _parameters(args), True
+        )
         return count
 
     async def executemany(self, conn: Any, sql: str, rows: Iterable[Any]) -> None:
@@ -214,7 +216,7 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
     ) -> Any:
         database, job = self._database, (take, sql, _parameters(args))
         if conn.check_patience is not None:  # it has the write turn
-            return await self._write(conn, conn.statements.alone, *job)
+            return await self._write(conn, conn.statements.alone, *job, True)
         if database.writes.get(sql) is False:
             result = await conn.run(conn.statements.alone, job)
             if conn.in_transaction:
@@ -229,11 +231,6 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
             raise WriteLock.TurnNeeded from None
         database.remember(sql, False)
         return result
-
-
-def _count(cursor: sqlite3.Cursor) -> int:
-    deque(cursor, maxlen=0)  # a statement that gives rows is only counted at its end
-    return cursor.rowcount
 
 
 def _first_value(cursor: sqlite3.Cursor) -> Any:
@@ -253,7 +250,7 @@ def _primary_code(error: BaseException) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _read(name: str, text: str) -> object:
+def _read(name: str, text: str) -> Any:
     if name not in _URL_ARGUMENTS:
         raise ConfigError(
             f"a SQLite URL has no parameter {name!r}. It takes SQLite's own (mode, immutable, "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
@@ -33,11 +33,7 @@ class Cursor(aiosqlite.Cursor):
         return self
 
     async def executemany(self, sql: str, parameters: Iterable[Iterable[Any]]) -> Self:
-        raw = self._conn.raw
-        # Trying again takes rows that can be read twice, and a transaction to undo the first try.
-        can_repeat = isinstance(parameters, list | tuple) and raw.isolation_level is not None
-        hasty = can_repeat and not raw.in_transaction
-        await self._conn.run(self._start_many, (sql, parameters), hasty=hasty)
+        await self._conn.run(self._start_many, (sql, [], iter(parameters)))
         return self
 
     async def executescript(self, sql_script: str) -> Self:
@@ -119,9 +115,9 @@ class Cursor(aiosqlite.Cursor):
         self._has_more = True
         statements.half_read.add(cursor)
 
-    def _start_many(self, sql: str, rows: Any) -> None:
+    def _start_many(self, sql: str, first: list[Any], rest: Iterator[Any]) -> None:
         self._forget()
-        self._cursor.executemany(sql, rows)
+        self._conn.statements.execute_for_each(self._cursor, sql, first, rest)
 
     def _start_script(self, script: str) -> None:
         self._conn.statements.script(self._cursor, script)

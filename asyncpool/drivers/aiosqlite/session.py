@@ -40,7 +40,7 @@ class Session:
         self.needs_bare_run = False  # a statement was refused because of the overlay
         self.busy_timeout = 0.0  # the one under the overlay, in seconds
         self.changes_before_lease = 0
-        self._is_hasty = self._is_guarded = self._is_own_statement = False
+        self.is_hasty = self._is_guarded = self._is_own_statement = False
         self._was_query_only = 0
 
         self._is_dirty = False
@@ -81,12 +81,12 @@ class Session:
 
     def overlay(self, hasty: bool, guarded: bool) -> None:
         """Have statements give up on a lock almost at once, or refuse to write, or neither."""
-        if hasty is not self._is_hasty:
+        if hasty is not self.is_hasty:
             if hasty:
                 self.busy_timeout = self.pragma("busy_timeout") / 1000
             seconds = min(BUSY_SLICE, self.busy_timeout) if hasty else self.busy_timeout
             self.own(f"PRAGMA busy_timeout = {round(seconds * 1000)}")
-            self._is_hasty = hasty
+            self.is_hasty = hasty
         if guarded is not self._is_guarded:
             if guarded:
                 self._was_query_only = self.pragma("query_only")
@@ -117,7 +117,7 @@ class Session:
     def _note_pragma(self, name: str, value: str | None, database: str | None) -> bool:
         if name == "query_only" and value is not None and self.stays_read_only:
             return False
-        if name in _OVERLAID and self._is_hasty:
+        if name in _OVERLAID and self.is_hasty:
             self.needs_bare_run = True
             return False
         if value is None or name in pragmas.TRACELESS:
@@ -145,10 +145,15 @@ class Session:
                 self._spoil(f"replacing the function {name}")
         elif method in _FOR_GOOD:
             self._spoil(method)
+        elif method in ("set_trace_callback", "set_progress_handler") and args and args[0]:
+            args = (self._muted(args[0]), *args[1:])
         call = functools.partial(getattr(sqlite3.Connection, method), self.raw, *args, **kwargs)
         result = call()
         self._is_dirty, self._registered[key] = True, call
         return result
+
+    def _muted(self, callback: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: None if self._is_own_statement else callback(*args)
 
     def set_authorizer(self, authorizer: Callable[..., int] | None) -> None:
         """Put a borrower's authorizer behind the pool's."""

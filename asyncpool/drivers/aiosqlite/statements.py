@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 import sqlite3
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from time import monotonic
 from typing import Any
 
@@ -78,7 +80,7 @@ class Statements:
                 if not was_open:
                     self._end_transaction()
                 return self.attempt(False, False, work, args)
-            if hasty and getattr(error, "sqlite_errorcode", None) in _WORTH_WAITING:
+            if session.is_hasty and getattr(error, "sqlite_errorcode", None) in _WORTH_WAITING:
                 if not was_open:
                     self._end_transaction()
                     raise LockedOut(error) from None
@@ -105,6 +107,19 @@ class Statements:
         if raw.in_transaction and (cursor.rowcount >= 0 or not (was_open or _takes_no_lock(sql))):
             self._took_lock = True
         return cursor
+
+    def execute_for_each(
+        self, cursor: sqlite3.Cursor, sql: str, first: list[Any], rest: Iterator[Any]
+    ) -> None:
+        """Run a borrower's statement for each row. `first` keeps a row for the next attempt."""
+
+        def past_trying_again() -> Iterator[Any]:
+            self._took_lock = True
+            self.session.overlay(False, self.session.stays_read_only)
+            yield from ()
+
+        first += islice(rest, 1 - len(first))
+        cursor.executemany(sql, chain(first, past_trying_again(), rest))
 
     def fetchall(self, sql: str, parameters: Any) -> list[Any]:
         """Run a borrower's statement, and return its rows."""
@@ -135,8 +150,14 @@ class Statements:
         self.raw.execute("BEGIN" if readonly else "BEGIN IMMEDIATE")
         self.is_managed, self._took_lock, session.stays_read_only = True, not readonly, readonly
 
-    def alone(self, take: Callable[[sqlite3.Cursor], Any], sql: str, parameters: Any) -> Any:
-        """Run a statement as a transaction of its own, and return what `take` makes of it."""
+    def alone(
+        self,
+        take: Callable[[sqlite3.Cursor], Any] | None,
+        sql: str,
+        parameters: Any,
+        writes: bool = False,
+    ) -> Any:
+        """Run SQL as a transaction of its own. Returns what `take` reads, or the row count."""
         cursor = self.raw.cursor()
         try:
             try:
@@ -148,7 +169,11 @@ class Statements:
                 for statement in script:
                     cursor.fetchall()
                     cursor.execute(statement)
-            result = take(cursor)
+            result = take and take(cursor)
+            if writes:
+                deque(cursor, maxlen=0)  # closing it early would hide an error in its last step
+            if take is None:
+                result = cursor.rowcount
         finally:
             cursor.close()
         if self.raw.in_transaction:
@@ -158,6 +183,7 @@ class Statements:
     def alone_for_each(self, sql: str, rows: Iterable[Any]) -> None:
         """Run a statement for each row, as one transaction. No row is taken before the lock."""
         self.raw.execute("BEGIN IMMEDIATE")
+        self.session.overlay(False, False)  # from here on there is no trying again
         self.raw.executemany(sql, rows)
         self._commit_unless_locked()
 

@@ -24,6 +24,7 @@ class Worker:
         self.thread = threading.Thread(target=self._serve, name="asyncpool-sqlite", daemon=True)
         self.unfinished: set[asyncio.Future[Any]] = set()
         self.stopping = False
+        self.busy = threading.Lock()  # held during each job
         self.interrupt: Callable[[], object] = lambda: None
         self.after_interrupt: Callable[[], object] = lambda: None  # called in the thread
         self.was_interrupted = False  # during the running job
@@ -62,7 +63,8 @@ class Worker:
             future, job = self.jobs.get()
             if job is self._last_job:
                 self._last_job = None
-                job()
+                with self.busy:
+                    job()
                 return
             outcome: list[Any] = [None, None]
             self._running = future
@@ -70,7 +72,8 @@ class Worker:
                 if self.stopping:
                     raise ValueError("Connection closed")
                 if future is None or not future.cancelled():
-                    outcome[0] = job()
+                    with self.busy:
+                        outcome[0] = job()
             except BaseException as error:
                 outcome[1] = error
             del job
