@@ -111,6 +111,5 @@ class Admission:
         runtime = self._runtime
         error = kind(self._explainer.explain(headline))
         error.__cause__ = cause or runtime.connect_error
-        if runtime.events.listeners:
-            runtime.clock.call_soon(lambda: runtime.events.emit("on_acquire_error", error))
+        runtime.emit_soon("on_acquire_error", error)
         return error

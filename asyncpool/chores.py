@@ -19,7 +19,10 @@ class Chore:
     At the deadline it reports at once, so work that ignores cancellation holds nothing up.
     """
 
-    __slots__ = ("_clock", "_what", "_limit", "_done", "_task", "_timer", "_slices_left")
+    __slots__ = (
+        *("_clock", "_what", "_limit", "_done", "_if_cancelled"),
+        *("_task", "_timer", "_slices_left"),
+    )
 
     def __init__(
         self,
@@ -29,7 +32,9 @@ class Chore:
         work: Coroutine[Any, Any, object],
         limit: float | None,
         done: Callable[[BaseException | None], None],
+        if_cancelled: Callable[[], None] | None,
     ) -> None:
+        self._if_cancelled = if_cancelled
         self._clock = clock
         self._what = what
         self._limit = limit
@@ -46,6 +51,11 @@ class Chore:
 
     def cancel(self) -> None:
         """Stop the work. `done` will not be called."""
+        self._stop()
+        if self._if_cancelled is not None:
+            self._clock.call_soon(self._if_cancelled)
+
+    def _stop(self) -> None:
         self._done = None
         self._task.cancel()
         if self._timer is not None:
@@ -61,10 +71,15 @@ class Chore:
             self._report(TimeoutError(f"{self._what} took longer than {self._limit:g}s"))
 
     def _finished(self, task: asyncio.Task[object]) -> None:
-        self._report(asyncio.CancelledError() if task.cancelled() else task.exception())
+        if not task.cancelled():
+            self._report(task.exception())
+        elif task.cancelling():  # from outside, by a program that cancels all its tasks
+            self._report(asyncio.CancelledError())
+        else:
+            self._report(RuntimeError(f"{self._what} raised CancelledError"))
 
     def _report(self, error: BaseException | None) -> None:
         done = self._done
-        self.cancel()
+        self._stop()
         if done is not None:
             done(error)

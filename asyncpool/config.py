@@ -102,7 +102,7 @@ class Config:
 
 def build_config(options: Mapping[str, Any]) -> Config:
     """Check `options` and fill in the defaults, or raise `ConfigError`."""
-    given = {name: _check(name, value) for name, value in options.items()}
+    given = {name: check_option(name, value) for name, value in options.items()}
     if "name" not in given:
         given["name"] = f"pool-{next(_pool_numbers)}"
     config = Config(**given, _given=given)
@@ -204,7 +204,8 @@ def _is_off(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "off"))
 
 
-def _check(name: str, value: object) -> Any:
+def check_option(name: str, value: object) -> Any:
+    """Return the value of one option in its plain form, or raise `ConfigError`."""
     if name in _PARSERS:
         return _PARSERS[name](name, value)
     [nearest] = difflib.get_close_matches(_squashed(name), _SPELLINGS, n=1, cutoff=0)

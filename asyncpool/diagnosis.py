@@ -6,18 +6,21 @@ import asyncio
 import gc
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType
+from typing import Any
 
 from asyncpool.entry import Loan
-from asyncpool.events import describe
+from asyncpool.events import describe, text_of
 from asyncpool.runtime import Runtime
 from asyncpool.stats import Holder
 
 _GROUPS_SHOWN = 5
 _SUMMARY_LIFE = 0.1
 _PLUMBING = frozenset(
-    {"asyncpool", "asyncpg", "aiosqlite", "psycopg", "asyncmy", "anyio", *sys.stdlib_module_names}
+    {"asyncpool", "asyncpg", "aiosqlite", "psycopg", "asyncmy", "sqlalchemy", "anyio"}
+    | sys.stdlib_module_names
 )
 _AWAITABLE_WRAPPERS = ("coroutine_wrapper", "async_generator_asend", "async_generator_athrow")
 
@@ -32,7 +35,7 @@ def holder_of(runtime: Runtime, loan: Loan) -> Holder:
     return Holder(
         held_for=runtime.clock.now() - loan.since,
         in_transaction=runtime.in_transaction(loan.conn),
-        label=None if loan.label is None else str(loan.label),
+        label=None if loan.label is None else text_of(loan.label),
         task="" if task is None else task.get_name(),
         borrowed_at=borrowed_at(loan),
         awaiting=None if task is None or task.done() else _awaiting(task),
@@ -104,9 +107,13 @@ def _summarize(holders: list[Holder]) -> str:
     return text
 
 
-def _awaiting(task: asyncio.Task[object]) -> str:
+def _awaiting(task: Any) -> str:
     """The innermost line of the application's own code in a task's stack."""
-    frames = list(_frames(task.get_coro()))
+    if asyncio._get_running_loop() and task is asyncio.current_task():
+        # A coroutine that is running does not show what it awaits.
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
+    else:
+        frames = list(_frames(task.get_coro()))
     if not frames:
         return "an unknown place"
     frame = min(reversed(frames), key=_distance_from_application)

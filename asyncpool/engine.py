@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
 from asyncpool.admission import Admission
@@ -19,7 +20,7 @@ from asyncpool.housekeeper import Housekeeper
 from asyncpool.recycler import Recycler
 from asyncpool.runtime import Runtime
 from asyncpool.stats import CloseReason, Counters
-from asyncpool.timing import NEVER
+from asyncpool.timing import NEVER, Curfew
 from asyncpool.turn import WriteTurn
 from asyncpool.upkeep import Upkeep
 from asyncpool.watchdog import Watchdog
@@ -50,7 +51,9 @@ class Engine(Runtime):
 
         self.started = False
         self.starts_on_demand = False  # in a forked child, where nobody will call open()
-        self._finished = False
+        self._finished = self._outlived_loop = False
+        self._curfew: Curfew | None = None
+        self._open_failure: tuple[Exception, TracebackType | None] | None = None
         self._rebalance_due = False
         self._progress = asyncio.Event()
         # Summaries of the state above, so that the usual acquire and release test one thing each.
@@ -60,6 +63,7 @@ class Engine(Runtime):
     def start(self) -> None:
         self.clock.attach(asyncio.get_running_loop())
         self.started = True
+        self._curfew = Curfew(self._close_with_loop)
         self.watchdog.pulse()
         self.housekeeper.make_round()
         self.refresh()
@@ -74,16 +78,23 @@ class Engine(Runtime):
             lambda: self.proofs > 0 or (limit == 0 and self.connect_error is not None),
             limit or None,
         )
-        self.require_open()
-        if not self.proofs:
+        if not (self.proofs or self.stopping):
             error = self.connect_error
-            if isinstance(error, Exception):
-                raise error
-            raise PoolTimeout(self.explainer.explain(f"no connection within open_timeout {limit}"))
+            if not isinstance(error, Exception):
+                headline = f"no connection within open_timeout {limit:g}s"
+                error = PoolTimeout(self.explainer.explain(headline))
+            self._open_failure = error, error.__traceback__
+        if self._open_failure is not None and not self.proofs:
+            # The first open() to fail closes the pool, but all should hear the real reason.
+            error, traceback = self._open_failure
+            raise error.with_traceback(traceback)
+        self.require_open()
 
     def require_open(self) -> None:
         """Raise unless the pool is open, on the loop that is running here."""
         if self.stopping:
+            if self._outlived_loop:
+                self.require_own_loop()
             raise self._closed_error()
         if not self.started:
             if not self.starts_on_demand:
@@ -191,9 +202,25 @@ class Engine(Runtime):
             await self.until(lambda: not self.bag.entries, _LAST_GRACE)
         finally:
             self.terminate()
-        if self.tasks:
-            await asyncio.wait(self.tasks, timeout=_LAST_GRACE)
+        # A connector without `abort` is still closing, under that chore's own deadline.
+        await self.until(lambda: not self.bag.entries, self.config.cleanup_timeout)
+        if self.tasks and (await asyncio.wait(self.tasks, timeout=_LAST_GRACE))[1]:
+            for task in self.tasks:
+                task.cancel()  # it ignored the first, or its own clean-up is stuck
+            await asyncio.sleep(0)
         await asyncio.sleep(0)  # transports close their sockets on the next turn of the loop
+
+    async def _close_with_loop(self) -> None:
+        """Close a pool that was left open, without waiting for leases that nobody will return."""
+        if self._finished:
+            return
+        await asyncio.sleep(0)  # the application's generators are being closed too, and may borrow
+        self._outlived_loop = not self.stopping
+        self._stop()
+        for loan in self.bag.loans():
+            if loan.task is None or loan.task.done():
+                loan.revoke("its event loop has ended")
+        await self.close()
 
     def terminate(self) -> None:
         if self.clock.loop.is_closed():
@@ -209,12 +236,12 @@ class Engine(Runtime):
         self.stopping, self.lending_thread = True, None
         self.changed()
         for part in (self.filler, self.housekeeper, self.watchdog):
-            part.alarm.cancel()
+            part.alarm.close()
         self.bag.handoff.close(lambda _: self._closed_error())
         if self.turn is not None:
             self.turn.line.close(lambda _: self._closed_error())
         self.upkeep.expire_generation(CloseReason.POOL_CLOSED)
-        for entry in [*self.bag.connecting, *self.bag.checking]:
+        for entry in list(self.bag.checking):
             self.upkeep.retire(entry, CloseReason.POOL_CLOSED)
 
     def _take_back_all(self, *, abort: bool) -> None:
@@ -225,14 +252,18 @@ class Engine(Runtime):
 
     def _abandon(self) -> None:
         """Drop what can be dropped without a loop."""
-        self.disown("its event loop was closed")
+        self._kill_handles("its event loop was closed")
         for entry in list(self.bag.entries.values()):
             self.bag.reserve(entry, self.bag.closing, self.clock.now())
             self.upkeep.abort(entry)
         self._finish_if_empty()
 
     def disown(self, why: str) -> None:
-        """Stop lending and kill every handle, touching neither the loop nor a connection."""
+        """Give up this run for good, touching neither the loop nor a connection."""
+        self._finished = True
+        self._kill_handles(why)
+
+    def _kill_handles(self, why: str) -> None:
         self.stopping, self.lending_thread = True, None
         for loan in self.bag.loans():
             loan.entry = loan.conn = None
@@ -241,7 +272,12 @@ class Engine(Runtime):
     def _finish_if_empty(self) -> None:
         if not self.bag.entries and not self._finished:
             self._finished = True
-            self.connector.pool_closed()
+            if self._curfew is not None:
+                self._curfew.lift()
+            try:
+                self.connector.pool_closed()
+            except Exception as error:
+                self.events.warn("pool_closed", "the connector's pool_closed raised", error=error)
 
     def _closed_error(self) -> PoolClosed:
         return PoolClosed(f"{self.config.name} is closed")

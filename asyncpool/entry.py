@@ -5,15 +5,33 @@ from __future__ import annotations
 import asyncio
 import itertools
 import random
-from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 
 from asyncpool.handle import Handle
 from asyncpool.stats import CloseReason
 from asyncpool.timing import NEVER
 
 _keys = itertools.count()
+
+
+class Cancellable(Protocol):
+    """Background work, as far as the bag needs to know."""
+
+    def cancel(self) -> None: ...
+
+
+class FinishedTask:
+    """Stands in for a borrower's task, whose result or traceback would keep its handle alive."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def get_name(self) -> str:
+        return self._name
+
+    def done(self) -> bool:
+        return True
 
 
 class Entry:
@@ -24,7 +42,7 @@ class Entry:
     """
 
     __slots__ = (
-        *("key", "generation", "conn", "handle_type", "loan", "reservation", "cancel_chore"),
+        *("key", "generation", "conn", "handle_type", "loan", "reservation", "chore"),
         *("born", "jitter", "uses", "idle_since", "alive_at", "trusted_until"),
         *("suspect", "retire_for"),
     )
@@ -37,7 +55,7 @@ class Entry:
         self.conn: Any = None
         self.loan: Loan | None = None
         self.reservation: dict[Entry, float] | None = None
-        self.cancel_chore: Callable[[], None] | None = None
+        self.chore: Cancellable | None = None
         self.born = now
         self.jitter = random.random()  # keeps connections opened together from expiring together
         self.uses = 0
@@ -53,11 +71,11 @@ class Loan:
 
     __slots__ = (
         *("task", "code", "offset", "label", "scoped", "since"),
-        *("entry", "conn", "used", "in_flight", "ending", "reported"),
+        *("entry", "conn", "used", "in_flight", "ending", "reported", "settling"),
         *("future", "deadline", "timer", "bad_connections"),
     )
 
-    task: asyncio.Task[Any] | None
+    task: asyncio.Task[Any] | FinishedTask | None
     code: CodeType  # with `offset`, where it was borrowed; the line is worked out on demand
     offset: int
     label: object
@@ -70,6 +88,7 @@ class Loan:
     in_flight: int
     ending: str | None  # why the pool took it back, if it did
     reported: bool  # as a possible leak
+    settling: Entry | None  # set only if it ended with calls in flight, until those are over
 
     # Set only while it waits.
     future: asyncio.Future[None]

@@ -1,5 +1,6 @@
 """Telling the outside world: listeners and the log."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Hashable
@@ -58,7 +59,7 @@ class Events:
         for listener in self.listeners:
             try:
                 getattr(listener, event)(detail)
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
                 kind = type(listener).__name__
                 self.warn((kind, event), "listener %s.%s raised", kind, event, error=error)
 
@@ -80,7 +81,15 @@ class Events:
         logger.warning("%s: " + message, self.name, *args, exc_info=error)
 
 
+def text_of(thing: object) -> str:
+    """`str` for the application's objects: a faulty one must not leave a waiter unanswered."""
+    try:
+        return str(thing)
+    except Exception:
+        return f"<unprintable {type(thing).__name__}>"
+
+
 def describe(error: BaseException) -> str:
     """An error on one line, with its type, since many have no message."""
-    text = " ".join(str(error).split())[:300]
+    text = " ".join(text_of(error).split())[:300]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

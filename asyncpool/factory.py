@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Unpack, overload
 
-from asyncpool.config import Options
+from asyncpool.config import Options, check_option
 from asyncpool.connector import Conn, Connector
 from asyncpool.drivers import connector_for
 from asyncpool.errors import ConfigError
@@ -32,11 +32,19 @@ def from_env(variable: str = "DATABASE_URL", /, **options: Unpack[Options]) -> P
     The variables override `options`, so that an operator can change what the code chose.
     """
     url = os.environ.get(variable, "")
-    if not url.strip().strip("'\""):
+    if not _unquoted(url):
         raise ConfigError(f"the environment variable {variable} is not set, or is empty")
-    overrides: Any = {
-        name.removeprefix(_PREFIX).lower(): value.strip().strip("'\"")
-        for name, value in os.environ.items()
-        if name.startswith(_PREFIX) and value.strip()
-    }
+    overrides: Any = {}
+    for name, value in os.environ.items():
+        if name.startswith(_PREFIX) and name != variable and (text := _unquoted(value)):
+            option = name.removeprefix(_PREFIX).lower()
+            try:
+                overrides[option] = check_option(option, text)
+            except ConfigError as error:
+                raise ConfigError(f"the environment variable {name}: {error}") from None
     return create_pool(url, **{**options, **overrides})
+
+
+def _unquoted(value: str) -> str:
+    text = value.strip()
+    return text[1:-1].strip() if text[:1] in ("'", '"') and text.endswith(text[0]) else text

@@ -62,6 +62,11 @@ class Filler:
         if demand:
             while bag.idle and demand > self._prompt(bag.checking, _PING_PATIENCE, now):
                 self._upkeep.check(bag.next_to_check())
+        if self.room == 0 and len(bag.connecting) > 1:
+            # A borrower who finds no room does not call here, so keep looking for one.
+            self.alarm.ring_by(now + _CONNECT_PATIENCE)
+            if demand:
+                self._give_up_stuck_connect(now)
         if self.room <= 0:
             return
 
@@ -82,6 +87,13 @@ class Filler:
             for _ in range(min(min(wanted, self._window) - under_way, self.room)):
                 self._start_connect(now)
                 self.alarm.ring_by(now + self._connect_patience)
+
+    def _give_up_stuck_connect(self, now: float) -> None:
+        """Free a slot for a fresh attempt when all are late. The older ones may only be slow."""
+        connecting = self._bag.connecting
+        all_late = not self._prompt(connecting, self._connect_patience, now)
+        if all_late and all(entry.conn is None for entry in connecting):
+            self._upkeep.retire(next(reversed(connecting)), CloseReason.INTERRUPTED)
 
     def _prompt(self, work: dict[Entry, float], patience: float, now: float) -> int:
         """Count the work that is not yet late, and look again when some of it is."""
@@ -105,7 +117,10 @@ class Filler:
         entry = Entry(runtime.generation, now)
         self._bag.reserve(entry, self._bag.connecting, now)
         limit = runtime.config.connect_timeout
-        limit = limit and limit * runtime.connector.host_count()
+        try:
+            limit = limit and limit * runtime.connector.host_count()
+        except Exception as error:
+            runtime.events.warn("host_count", "the connector's host_count raised", error=error)
         runtime.start_chore(entry, "connect", self._connect(entry), limit, self._connected)
 
     async def _connect(self, entry: Entry) -> None:
@@ -115,12 +130,14 @@ class Filler:
             raise PoolError(f"{type(connector).__name__}.connect returned None")
         if entry not in self._bag.connecting:
             # The attempt was given up, but ignored its cancellation.
-            await connector.close(conn)
+            await self._upkeep.close_stray(conn)
             return
         entry.conn = conn
         entry.handle_type = connector.proxies.handle_type(type(conn))
         if config.init is not None:
             await config.init(conn)
+            if entry not in self._bag.connecting:
+                return
         await connector.set_baseline(conn)
         if config.ping_query is not None:
             await connector.ping(conn)  # so that a mistake in it shows at once

@@ -86,7 +86,7 @@ class Handoff(asyncio.Queue[Loan]):
 
     def close(self, error: Callable[[Loan], BaseException]) -> None:
         """Fail every waiter."""
-        self._alarm.cancel()
+        self._alarm.close()
         for loan in list(self.waiters.values()):
             self.fail(loan, error)
 

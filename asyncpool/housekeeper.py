@@ -34,6 +34,8 @@ class Housekeeper:
 
     def make_round(self) -> None:
         runtime, config = self._runtime, self._runtime.config
+        if runtime.stopping:  # in a forked child, the parent's timer may still be set
+            return
         now = runtime.clock.now()
         periods = (
             config.idle_timeout,
@@ -48,8 +50,7 @@ class Housekeeper:
             if entry not in runtime.bag.connecting:
                 self._visit(entry, now)
         self._claim_overdue(now)
-        if not runtime.stopping:
-            self.alarm.ring_by(max(self._next_due, now + min(shortest * _GRAIN, 1)))
+        self.alarm.ring_by(max(self._next_due, now + min(shortest * _GRAIN, 1)))
 
     def _is_due(self, deadline: float, now: float) -> bool:
         if deadline > now:
@@ -84,14 +85,11 @@ class Housekeeper:
             runtime.counters.leaks += 1
             holder = holder_of(runtime, loan)
             runtime.events.log(logging.WARNING, "possible leak: a connection has been %s", holder)
-            runtime.clock.call_soon(lambda: runtime.events.emit("on_leak", holder))
+            runtime.emit_soon("on_leak", holder)
 
     def _claim_overdue(self, now: float) -> None:
-        runtime, bag, limit = (
-            self._runtime,
-            self._runtime.bag,
-            self._runtime.config.max_checkout_time,
-        )
+        runtime, bag = self._runtime, self._runtime.bag
+        limit = runtime.config.max_checkout_time
         overdue = [loan for loan in bag.loans() if self._is_due(after(loan.since, limit), now)]
         self.has_overdue = bool(overdue)
         if bag.paused:

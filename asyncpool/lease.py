@@ -193,8 +193,10 @@ class Lease(Loan, Generic[Conn]):
             raise
 
     def saw(self, error: BaseException) -> None:
-        if self.entry is not None:
-            self.engine.upkeep.react(self.entry, error)
+        # A call that outlasts the lease can still leave the connection unfit for the next one.
+        entry = self.entry or getattr(self, "settling", None)
+        if entry is not None and entry.conn is not None:
+            self.engine.upkeep.react(entry, error)
 
     def discard(self) -> None:
         """Have the connection closed, not lent again, when it comes back."""
@@ -211,7 +213,7 @@ class Lease(Loan, Generic[Conn]):
         held = engine.clock.now() - self.since
         engine.counters.checkout_time += held
         engine.upkeep.retire(entry, entry.retire_for)
-        engine.clock.call_soon(lambda: engine.events.emit("on_release", held))
+        engine.emit_soon("on_release", held)
 
     def released_error(self) -> ConnectionReleased:
         subject = f"the connection borrowed at {borrowed_at(self)}"
@@ -229,6 +231,8 @@ class Lease(Loan, Generic[Conn]):
         try:
             async with budget:
                 await setup(handle)
+            if budget.expired():
+                raise TimeoutError("the setup hook ignored its cancellation")
         except BaseException as error:
             if self.entry is not None and isinstance(error, Exception):
                 engine.upkeep.retire_when_free(self.entry, CloseReason.SETUP_FAILED)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Callable
 
 from asyncpool.diagnosis import borrowed_at
 from asyncpool.entry import Entry, Loan
-from asyncpool.events import describe
 from asyncpool.runtime import Runtime
 from asyncpool.stats import CloseReason
 from asyncpool.upkeep import Upkeep
@@ -24,6 +24,10 @@ class Cleaning:
         # With `audit`, an open transaction counts as lost work until the driver says otherwise.
         self.lost_work = audit
         self.when_done: list[Callable[[Cleaning], None]] = []
+
+    def finish(self) -> None:
+        for callback in self.when_done:
+            callback(self)
 
 
 class Recycler:
@@ -51,24 +55,10 @@ class Recycler:
         cleaning = Cleaning(entry, loan, audit=audit)
         runtime.bag.reserve(entry, runtime.bag.resetting, now)
         runtime.bag.remember(entry)
-
-        def finish() -> None:
-            for callback in cleaning.when_done:
-                callback(cleaning)
-
-        def cleaned(entry: Entry, error: BaseException | None) -> None:
-            self._cleaned(cleaning, error)
-            finish()
-
-        runtime.start_chore(entry, "reset", self._clean(cleaning), config.cleanup_timeout, cleaned)
-        cancel_chore = entry.cancel_chore
-        assert cancel_chore is not None
-
-        def cancel() -> None:
-            cancel_chore()
-            finish()
-
-        entry.cancel_chore = cancel
+        if loan.in_flight:
+            loan.settling = entry
+        work, cleaned = self._clean(cleaning), functools.partial(self._cleaned, cleaning)
+        runtime.start_chore(entry, "reset", work, config.cleanup_timeout, cleaned, cleaning.finish)
         return cleaning
 
     def warn_of_lost_work(self, cleaning: Cleaning) -> None:
@@ -101,6 +91,7 @@ class Recycler:
         # Another task may still be inside a call that it began before the release.
         while cleaning.loan.in_flight:
             await asyncio.sleep(_IN_FLIGHT_POLL)
+        cleaning.loan.settling = None
         if cleaning.lost_work:
             cleaning.lost_work = await connector.has_uncommitted_writes(conn)
         await connector.rollback(conn)
@@ -114,19 +105,16 @@ class Recycler:
                 await connector.reset(conn)
             runtime.counters.awaited_resets += 1
 
-    def _cleaned(self, cleaning: Cleaning, error: BaseException | None) -> None:
-        runtime, entry = self._runtime, cleaning.entry
+    def _cleaned(self, cleaning: Cleaning, entry: Entry, error: BaseException | None) -> None:
+        runtime = self._runtime
         now = runtime.clock.now()
         if error is None:
             runtime.mark_alive(entry, now)
         else:
             if entry.retire_for is None:
-                runtime.events.warn(
-                    "reset",
-                    "closing the connection borrowed at %s, as it could not be reset: %s",
-                    borrowed_at(cleaning.loan),
-                    describe(error),
-                )
+                message = "closing the connection borrowed at %s, as it could not be reset"
+                runtime.warn_of_failure("reset", message, error, borrowed_at(cleaning.loan))
                 entry.retire_for = CloseReason.RESET_FAILED
             self._upkeep.react(entry, error)
         self._upkeep.restock(entry, now)
+        cleaning.finish()

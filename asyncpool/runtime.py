@@ -11,7 +11,7 @@ from asyncpool.chores import Chore
 from asyncpool.config import Config
 from asyncpool.connector import Connector
 from asyncpool.entry import Entry, Loan
-from asyncpool.events import Events
+from asyncpool.events import Events, describe
 from asyncpool.handoff import Handoff
 from asyncpool.stats import Counters
 from asyncpool.timing import Clock, after
@@ -86,12 +86,23 @@ class Runtime:
         work: Coroutine[Any, Any, object],
         limit: float | None,
         done: Callable[[Entry, BaseException | None], None],
+        if_cancelled: Callable[[], None] | None = None,
     ) -> None:
-        """Work on a reserved entry in the background."""
+        """Work on a reserved entry in the background, then call `done` or `if_cancelled`."""
 
         def finish(error: BaseException | None) -> None:
-            entry.cancel_chore = None
+            entry.chore = None
             done(entry, error)
             self.changed()
 
-        entry.cancel_chore = Chore(self.clock, self.tasks, what, work, limit, finish).cancel
+        entry.chore = Chore(self.clock, self.tasks, what, work, limit, finish, if_cancelled)
+
+    def emit_soon(self, event: str, detail: object) -> None:
+        """Tell listeners once this step is over, as they may call back into the pool."""
+        if self.events.listeners:
+            self.clock.call_soon(lambda: self.events.emit(event, detail))
+
+    def warn_of_failure(self, topic: str, message: str, error: BaseException, *args: str) -> None:
+        """Log a chore that failed. One that the program cancelled on its way out did not."""
+        if not isinstance(error, asyncio.CancelledError):
+            self.events.warn(topic, message + ": %s", *args, describe(error))

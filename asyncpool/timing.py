@@ -1,10 +1,12 @@
 """The pool's clock and timers."""
 
 import asyncio
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextvars import Context
+from typing import Any
 
 NEVER = math.inf
 
@@ -65,6 +67,38 @@ class Alarm:
             self._timer.cancel()
         self._timer, self.due = None, NEVER
 
+    def close(self) -> None:
+        """Never ring again."""
+        self.cancel()
+        self.due = -NEVER
+
     def _fire(self) -> None:
         self._timer, self.due = None, NEVER
         self._ring()
+
+
+class Curfew:
+    """Awaits `last_words` when the running loop is wound up, unless it is lifted first.
+
+    `asyncio.run` closes async generators after it has cancelled every task and seen them finish,
+    so this is one of those.
+    """
+
+    def __init__(self, last_words: Callable[[], Awaitable[object]]) -> None:
+        self._watch: Any = self._wait(last_words)
+        self._step()
+
+    def lift(self) -> None:
+        if not self._watch.ag_running:
+            self._step()
+
+    def _step(self) -> None:
+        with contextlib.suppress(StopIteration, StopAsyncIteration):
+            self._watch.asend(None).send(None)
+
+    @staticmethod
+    async def _wait(last_words: Callable[[], Awaitable[object]]) -> AsyncGenerator[None, None]:
+        try:
+            yield
+        except GeneratorExit:
+            await last_words()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+import asyncio
 import logging
 from collections.abc import Callable
 from typing import Any
 
 from asyncpool.connector import Connector, Fault
 from asyncpool.entry import Entry
-from asyncpool.events import describe
 from asyncpool.runtime import Runtime
 from asyncpool.stats import CloseReason
 from asyncpool.timing import NEVER
@@ -73,9 +72,7 @@ class Upkeep:
             self.fail_over(entry)
             self.retire(entry, CloseReason.FAILOVER)
         else:
-            runtime.events.warn(
-                "ping", "closing a connection that failed a ping: %s", describe(error)
-            )
+            runtime.warn_of_failure("ping", "closing a connection that failed a ping", error)
             began = self._bag.checking[entry]
             self.retire(entry, CloseReason.PING_FAILED)
             self.doubt_all(unproven_since=began)
@@ -125,7 +122,7 @@ class Upkeep:
 
     def retire_when_free(self, entry: Entry, reason: CloseReason) -> None:
         entry.retire_for = entry.retire_for or reason
-        if entry.key in self._bag.idle:
+        if entry.key in self._bag.idle or entry in self._bag.connecting:
             self.retire(entry, reason)
 
     def retire(self, entry: Entry, reason: CloseReason, *, abort: bool = False) -> None:
@@ -135,9 +132,9 @@ class Upkeep:
         abort = (abort or reason in _UNREACHABLE) and self._can_abort
         if already_closing and not abort:
             return
-        if entry.cancel_chore is not None:
-            entry.cancel_chore()
-            entry.cancel_chore = None
+        if entry.chore is not None:
+            entry.chore.cancel()
+            entry.chore = None
         bag.reserve(entry, bag.closing, runtime.clock.now())
         runtime.changed()
         if entry.conn is None:
@@ -152,9 +149,7 @@ class Upkeep:
             runtime.counters.closes[reason] += 1
             runtime.counters.bad_connections += reason in _BAD
             runtime.events.log(logging.DEBUG, "closing a connection: %s", reason)
-            if runtime.events.listeners:
-                # Later, as callers are often partway through a pass over the bag.
-                runtime.clock.call_soon(functools.partial(runtime.events.emit, "on_close", reason))
+            runtime.emit_soon("on_close", reason)
 
     async def _close(self, conn: Any) -> None:
         await self._runtime.connector.close(conn)
@@ -163,14 +158,26 @@ class Upkeep:
         if error is None:
             self._bag.remove(entry)
         else:
-            self._runtime.events.warn("close", "a close failed: %s", describe(error))
+            self._runtime.warn_of_failure("close", "a close failed", error)
             self.abort(entry)
+
+    async def close_stray(self, conn: Any) -> None:
+        """Close a connection that has no slot."""
+        try:
+            async with asyncio.timeout(self._runtime.config.cleanup_timeout / 2):
+                await self._close(conn)
+        except BaseException:
+            self._drop(conn)
+            raise
 
     def abort(self, entry: Entry) -> None:
         conn = entry.conn
         self._bag.remove(entry)
+        self._drop(conn)
+
+    def _drop(self, conn: Any) -> None:
         try:
             if conn is not None:
                 self._runtime.connector.abort(conn)
         except Exception as error:
-            self._runtime.events.warn("abort", "an abort failed: %s", describe(error))
+            self._runtime.warn_of_failure("abort", "an abort failed", error)

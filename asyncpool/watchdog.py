@@ -1,9 +1,10 @@
-"""Noticing a blocked event loop, and a process that was frozen."""
+"""Noticing a blocked event loop, a process that was frozen, and borrowers that have gone."""
 
 from __future__ import annotations
 
 import time
 
+from asyncpool.entry import FinishedTask
 from asyncpool.runtime import Runtime
 from asyncpool.timing import NEVER, Alarm
 from asyncpool.upkeep import Upkeep
@@ -26,11 +27,16 @@ class Watchdog:
 
     def pulse(self) -> None:
         runtime = self._runtime
+        if runtime.stopping:  # in a forked child, the parent's timer may still be set
+            return
         now = runtime.clock.now()
         late = now - self._pulse_due
         self._pulse_due = now + _PULSE
         self.alarm.ring_by(self._pulse_due)
         self.check_clock()
+        for loan in runtime.bag.loans():
+            if loan.task is not None and loan.task.done():
+                loan.task = FinishedTask(loan.task.get_name())
         if late >= _PULSE:
             runtime.counters.loop_stalls += 1
             runtime.events.warn("stall", "the event loop was blocked for at least %.1fs", late)
@@ -48,4 +54,4 @@ class Watchdog:
                 "the clock jumped %.1fs, or the process was frozen; checking every connection",
                 skew - previous,
             )
-            runtime.events.emit("on_clock_jump", skew - previous)
+            runtime.emit_soon("on_clock_jump", skew - previous)
