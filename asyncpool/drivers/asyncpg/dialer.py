@@ -20,6 +20,24 @@ _HEAD_START = 0.25  # seconds that a host has to itself before the next is tried
 _PATIENCE = 1.0  # seconds that a second-best connection is held while a better one may come
 
 
+_connect_utils: Any = asyncpg.connect_utils
+
+
+class _QuietTlsUpgrade(_connect_utils.TLSUpgradeProto):  # type: ignore[misc]
+    """Keeps a connect that is cancelled as its socket opens from logging an unretrieved error.
+
+    asyncpg has no hook for this, so the class is replaced. Nothing else about it changes.
+    """
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if not self.on_data.cancelled():
+            self.on_data.exception()
+
+
+_connect_utils.TLSUpgradeProto = _QuietTlsUpgrade
+
+
 class Dialer:
     """Opens asyncpg connections for one URL, which is checked here, without I/O."""
 
