@@ -51,6 +51,7 @@ class Connection(aiosqlite.Connection):
         #: Called each time that a lock is refused, and raises to stop the wait. Without it, the
         #: busy timeout applies.
         self.check_patience: Callable[[BaseException], None] | None = None
+        self.borrowers_attributes: list[str] = []
         self._opened: list[sqlite3.Connection] = []
         self._stopped = worker.loop.create_future()
 
@@ -172,6 +173,12 @@ class Connection(aiosqlite.Connection):
     def may_be_in_transaction(self) -> bool:
         """Whether a transaction is open, was lost unnoticed, or may be opened by a queued job."""
         return bool(self.worker.unfinished or self.in_transaction or self.statements.lost_to)
+
+    def try_restore(self) -> bool:
+        """Undo what a borrower did, and say whether that was possible without the thread."""
+        while self.borrowers_attributes:
+            delattr(self, self.borrowers_attributes.pop())
+        return self.session.try_restore()
 
     def may_hold_locks(self) -> bool:
         """Whether SQLite holds more than it does for an idle connection."""

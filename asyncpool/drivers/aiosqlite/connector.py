@@ -150,7 +150,7 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
             return False
         conn.began_in = None
         statements.is_managed = conn.session.stays_read_only = False
-        return not whole_session or conn.session.try_restore()
+        return not whole_session or conn.try_restore()
 
     async def rollback(self, conn: Any) -> None:
         conn.began_in = None
@@ -159,7 +159,7 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
             await self._database.offer_lock()
 
     async def reset(self, conn: Any) -> None:
-        if not conn.session.try_restore():
+        if not conn.try_restore():
             await conn.in_thread(conn.session.restore)
 
     def in_transaction(self, conn: Any) -> bool:

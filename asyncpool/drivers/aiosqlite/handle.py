@@ -40,6 +40,12 @@ class AiosqliteHandle(Handle):
     row_factory = _attribute("row_factory")
     text_factory = _attribute("text_factory")
 
+    def __setattr__(self, name: str, value: object) -> None:
+        conn = self._use()
+        if not hasattr(conn, name):
+            conn.borrowers_attributes.append(name)
+        setattr(conn, name, value)
+
     def stop(self) -> None:
         self._lease.release()
 

@@ -165,7 +165,7 @@ class Statements:
             except sqlite3.ProgrammingError:
                 if parameters or len(script := list(_split(sql))) < 2:
                     raise
-                self.raw.execute("BEGIN IMMEDIATE")
+                self._begin_for_good()
                 for statement in script:
                     cursor.fetchall()
                     cursor.execute(statement)
@@ -182,10 +182,13 @@ class Statements:
 
     def alone_for_each(self, sql: str, rows: Iterable[Any]) -> None:
         """Run a statement for each row, as one transaction. No row is taken before the lock."""
-        self.raw.execute("BEGIN IMMEDIATE")
-        self.session.overlay(False, False)  # from here on there is no trying again
+        self._begin_for_good()
         self.raw.executemany(sql, rows)
         self._commit_unless_locked()
+
+    def _begin_for_good(self) -> None:
+        self.raw.execute("BEGIN IMMEDIATE")
+        self.session.overlay(False, False)  # what follows cannot be tried again
 
     def _commit_unless_locked(self) -> None:
         if self._worker.was_interrupted:

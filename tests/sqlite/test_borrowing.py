@@ -1,0 +1,252 @@
+"""aiosqlite's interface, cancellation, and what must not pass between borrowers."""
+
+import asyncio
+import contextlib
+import sqlite3
+
+import aiosqlite
+import pytest
+
+from asyncpool import ConnectionReleased, UncommittedWork
+
+ITEMS = "select id from items order by id"
+
+
+async def tour(conn):
+    """Use most of aiosqlite's interface, and return all that it showed."""
+    seen = [isinstance(conn, aiosqlite.Connection), conn.isolation_level]
+    for limit in (0, 1, 2, 15, 16, 17, 100):
+        async with conn.execute(f"{ITEMS} limit ?", (limit,)) as cursor:
+            seen += [isinstance(cursor, aiosqlite.Cursor), cursor.description, cursor.rowcount]
+            seen += [await cursor.fetchone(), await cursor.fetchmany(), await cursor.fetchmany(14)]
+            seen += [await cursor.fetchmany(3), await cursor.fetchall(), await cursor.fetchone()]
+        with pytest.raises(sqlite3.ProgrammingError, match="closed cursor"):
+            await cursor.fetchone()
+        seen.append([row async for row in await conn.execute(f"{ITEMS} limit {limit}")])
+
+    cursor = await conn.execute("select * from items")
+    cursor.row_factory = aiosqlite.Row
+    seen += [dict(row) for row in await cursor.fetchmany(20)]
+    await cursor.execute("select iif(id = 5, json('{'), id) from items")
+    seen += [tuple(row) for row in await cursor.fetchmany(4)]
+    with pytest.raises(sqlite3.OperationalError, match="JSON"):
+        await cursor.fetchone()
+
+    async with conn.cursor() as cursor:
+        seen.append(await cursor.execute("insert into items (name) values ('new')") is cursor)
+        seen += [cursor.lastrowid, cursor.rowcount, conn.in_transaction]
+        await cursor.executemany("delete from items where id = ?", ((n,) for n in range(5)))
+        seen.append(cursor.rowcount)
+    seen.append(await conn.execute_insert("insert into items (name) values (:n)", {"n": "named"}))
+    seen.append(conn.total_changes)
+    await conn.rollback()
+    traced = []
+    await conn.set_trace_callback(traced.append)
+    await conn.execute("select 1")
+    await conn.executescript("create table t (x); drop table t;")
+    await conn.set_trace_callback(None)
+    seen += [traced, [line async for line in conn.iterdump()]]
+    seen.append(await conn.execute_fetchall("pragma busy_timeout"))
+    return seen
+
+
+async def test_a_handle_behaves_as_aiosqlite_does(single, path):
+    await single.execute("update counter set n = 0")
+    async with single.acquire() as pooled, aiosqlite.connect(path) as plain:
+        assert await tour(pooled) == await tour(plain)
+
+
+async def test_backup_in_both_directions(pool, open_pool):
+    other = await open_pool("sqlite://")
+    async with pool.acquire() as source, other.acquire() as target:
+        async with aiosqlite.connect(":memory:") as between:
+            await source.backup(between)
+            await between.backup(target)
+    assert await other.fetchval("select count(*) from items") == 100
+
+
+async def test_nothing_outlives_the_lease(single):
+    async with single.acquire() as conn:
+        cursor = await conn.execute(ITEMS)
+        assert cursor.connection is conn
+        rows, late = aiter(cursor), conn.execute("delete from items")
+        await anext(rows)
+    for use in (cursor.fetchone, lambda: anext(rows), lambda: late, conn.commit):
+        with pytest.raises(ConnectionReleased):
+            await use()
+    assert len(await single.fetch(ITEMS)) == 100
+
+
+async def test_a_clean_lease_makes_no_extra_hop(open_pool, hops):
+    pool = await open_pool(max_size=1, validate_after=0)
+    hops.clear()
+    async with pool.acquire() as conn:
+        conn.row_factory = aiosqlite.Row
+        async with conn.execute("select n from counter") as cursor:
+            assert (await cursor.fetchone())["n"] == 0
+        await conn.commit()
+    assert await pool.execute("update counter set n = 1") == 1
+    assert await pool.fetch("select n from counter") == [(1,)]
+    async with pool.acquire():
+        assert len(hops) == 3
+
+
+async def test_a_half_read_cursor_is_closed(single, outsider):
+    async with single.acquire() as conn:
+        kept = await conn.execute(ITEMS)
+        await kept.fetchone()
+    outsider.execute("update counter set n = 7")
+    assert await single.fetchval("select n from counter") == 7
+    assert await single.execute("update counter set n = 8") == 1
+
+
+async def snapshot(pool):
+    names = ("foreign_keys", "cache_size", "busy_timeout", "query_only", "synchronous")
+    async with pool.acquire() as conn:
+        queries = (
+            *(f"pragma {name}" for name in (*names, "locking_mode")),
+            "select name from pragma_database_list where name != 'temp'",
+            "select name from temp.sqlite_master where name != 'sqlite_sequence'",
+            "select 'a' like 'A', lower('A'), from_init()",
+        )
+        rows = [await conn.execute_fetchall(query) for query in queries]
+        return rows, conn.row_factory, conn.text_factory, conn.isolation_level, hasattr(conn, "tag")
+
+
+async def register(conn):
+    await conn.create_function("from_init", 0, lambda: "init")
+    await conn.execute("pragma cache_size = 123")
+    await conn.execute("attach ':memory:' as side")
+
+
+def running(*statements):
+    async def change(conn):
+        for sql in statements:
+            await conn.execute(sql)
+        await conn.commit()
+
+    return change
+
+
+async def set_attributes(conn):
+    conn.row_factory, conn.text_factory, conn.isolation_level = aiosqlite.Row, bytes, None
+    conn.tag = "mine"
+
+
+UNDONE = {
+    "pragmas": running(
+        *("pragma foreign_keys = off", "PRAGMA Cache_Size(9)", "pragma busy_timeout = 7"),
+        *("pragma main.synchronous = 0", "pragma case_sensitive_like = 1", "pragma query_only = 1"),
+    ),
+    "attach": running('attach \':memory:\' as "odd""name"'),
+    "temp": running(
+        "create temp table a (id integer primary key autoincrement)",
+        "create table temp.b (a references a)",
+        *("insert into a values (1)", "insert into b values (1)"),
+        "create temp view v as select 1",
+        "create virtual table temp.words using fts5(w)",
+        "create temp trigger t after insert on items begin select 1; end",
+    ),
+    "attributes": set_attributes,
+    "function": lambda conn: conn.create_function("from_init", 0, lambda: "mine"),
+    "authorizer": lambda conn: conn.set_authorizer(lambda *_: sqlite3.SQLITE_DENY),
+    "progress": lambda conn: conn.set_progress_handler(lambda: 1, 1),
+}
+FOR_GOOD = {
+    "built-in": lambda conn: conn.create_function("lower", 1, lambda _: "mine"),
+    "locking": running("pragma locking_mode = exclusive"),
+    "detach": running("detach side"),
+}
+
+
+@pytest.mark.parametrize("name", [*UNDONE, *FOR_GOOD])
+async def test_the_next_borrower_gets_the_baseline(open_pool, name):
+    pool = await open_pool(max_size=1, init=register)
+    baseline = await snapshot(pool)
+    for _ in range(2):  # the second time, the statements are cached
+        async with pool.acquire() as conn:
+            await (UNDONE | FOR_GOOD)[name](conn)
+        assert await snapshot(pool) == baseline
+    assert pool.stats().connects == (1 if name in UNDONE else 3)
+
+
+async def test_functions_and_callbacks_are_taken_away(single):
+    traced = []
+    async with single.acquire() as conn:
+        await conn.create_function("mine", 0, lambda: 1)
+        await conn.set_trace_callback(traced.append)
+        await conn.set_authorizer(None)  # which must not blind the pool
+        await conn.execute("pragma foreign_keys = off")
+    with pytest.raises(sqlite3.OperationalError, match="no such function"):
+        await single.fetch("select mine()")
+    assert await single.fetchval("pragma foreign_keys") == 1
+    assert len(traced) == single.stats().connects == 1
+
+
+async def test_what_init_made_stays_as_init_left_it(open_pool):
+    async def init(conn):
+        conn.row_factory = lambda cursor, row: {cursor.description[0][0]: row[0]}
+        await conn.executescript("create temp table t (x); insert into t values (1)")
+
+    pool = await open_pool(max_size=1, init=init)
+    await pool.execute("insert into t values (2)")
+    assert await pool.fetch("select x from t") == [{"x": 1}]
+    assert await pool.fetchval("select x from t") == 1
+
+
+async def cancelled(work, delay=0.02):
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(delay):
+            await work
+
+
+async def test_a_cancelled_statement_is_interrupted_whenever_it_is_caught(single, endless):
+    for step in range(30):
+        await cancelled(single.fetch(endless + "select count(*) from numbers"), step * 0.0001)
+        assert await single.fetchval("select 1") == 1
+    assert single.stats().connects == 1
+
+
+async def test_a_borrower_can_go_on_after_a_timeout(single, endless):
+    async with single.acquire() as conn:
+        half_read = await conn.execute(ITEMS)
+        await cancelled(conn.execute(endless + "select count(*) from numbers"), 0.1)
+        assert await conn.execute_fetchall("select 1") == [(1,)]
+        with pytest.raises(sqlite3.ProgrammingError, match="closed cursor"):
+            await half_read.fetchall()
+
+
+async def test_a_cancelled_write_that_was_queued_never_runs(single, endless):
+    async with single.acquire() as conn:
+        conn.isolation_level = None
+        slow = asyncio.ensure_future(conn.execute(endless + "select count(*) from numbers"))
+        await asyncio.sleep(0)
+        await cancelled(conn.execute("delete from items"))
+        slow.cancel()
+    assert len(await single.fetch(ITEMS)) == 100
+
+
+@pytest.mark.parametrize("borrow", ["acquire", "transaction"])
+@pytest.mark.parametrize("commits", [False, True])
+async def test_writes_lost_to_an_interrupt_are_reported(single, endless, borrow, commits):
+    started = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    with pytest.raises(UncommittedWork):
+        async with getattr(single, borrow)() as conn:
+            await conn.create_function(
+                "started", 0, lambda: bool(loop.call_soon_threadsafe(started.set)), True
+            )
+            await conn.execute("delete from items")
+            write = asyncio.ensure_future(
+                conn.execute(
+                    endless + "update counter set n = (select sum(started()) from numbers)"
+                )
+            )
+            await started.wait()
+            write.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await write
+            if commits:
+                await conn.commit()
+    await single.execute("update counter set n = 1")
+    assert len(await single.fetch(ITEMS)) == 100
