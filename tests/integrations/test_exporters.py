@@ -151,8 +151,8 @@ async def test_a_dead_pool_is_not_kept_alive(exporter):
 async def test_scrapes_from_another_thread_while_pools_are_busy(exporter):
     async with new_pool("busy", max_uses=5) as pool:
         exporter.instrument(pool)
-        scrapes = asyncio.create_task(
-            asyncio.to_thread(lambda: [exporter.max_sizes()["busy"] for _ in range(20)])
+        scrapes = asyncio.get_running_loop().run_in_executor(
+            None, lambda: [exporter.max_sizes()["busy"] for _ in range(20)]
         )
         leases = 0
         while not scrapes.done():
@@ -223,7 +223,7 @@ async def test_opentelemetry_figures_follow_the_conventions():
         ours = metrics[instrument.name]
         assert ours.unit == instrument.unit
         if isinstance(instrument, sdk.Histogram):
-            assert list(ours.data.data_points[0].explicit_bounds)[0] < 0.001  # noqa: RUF015
+            assert ours.data.data_points[0].explicit_bounds[0] < 0.001
         else:
             assert ours.data.is_monotonic == isinstance(instrument, sdk.Counter)
 

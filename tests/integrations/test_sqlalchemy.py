@@ -1,0 +1,329 @@
+"""SQLAlchemy on a pool: what holds for both of its drivers."""
+
+import asyncio
+import contextlib
+import gc
+import sys
+import threading
+from typing import Annotated
+
+import anyio
+import httpx
+import pytest
+import sqlalchemy
+from alembic import command
+from alembic.config import Config
+from fastapi import Depends, FastAPI
+from sqlalchemy import JSON, event, func, insert, select, text
+from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+import asyncpool
+from asyncpool.integrations.sqlalchemy import create_async_engine
+from tests.rig import eventually
+
+ENDLESS = text("with recursive n(i) as (select 1 union all select i from n) select count(*) from n")
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Item(Base):
+    __tablename__ = "items"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(unique=True)
+    doc = mapped_column(JSON)
+
+
+COUNT = select(func.count()).select_from(Item)
+
+
+@pytest.fixture(params=["asyncpg", "sqlite"])
+def url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/test.db"
+    return request.getfixturevalue("postgres_url")
+
+
+@pytest.fixture
+async def pool(url):
+    async with asyncpool.create_pool(url, max_size=1, acquire_timeout=20) as pool:
+        yield pool
+        await eventually(lambda: pool.stats().in_use == 0)
+
+
+@pytest.fixture
+async def engine(pool):
+    engine = create_async_engine(pool)
+    async with engine.begin() as conn:
+        await conn.run_sync(Base.metadata.create_all)
+    return engine
+
+
+async def scalar(engine, statement):
+    async with engine.connect() as conn:
+        return await conn.scalar(statement)
+
+
+async def test_core_and_orm_on_one_connection(pool, engine):
+    sessions = async_sessionmaker(engine)
+    async with sessions.begin() as session:
+        session.add_all([Item(name="apple", doc={"a": [1]}), Item(name="pear")])
+    async with engine.begin() as conn:
+        await conn.execute(insert(Item), [{"name": f"n{n}", "doc": [n]} for n in range(120)])
+        with pytest.raises(sqlalchemy.exc.IntegrityError):
+            async with conn.begin_nested():
+                await conn.execute(insert(Item).values(name="apple"))
+    async with sessions() as session:
+        apple = await session.scalar(select(Item).where(Item.name.regexp_match("^ap+le$")))
+        assert apple.doc == {"a": [1]}
+        assert await session.scalar(select(sqlalchemy.literal(7.5) // 2)) == 3
+        docs = await session.stream_scalars(select(Item.doc).where(Item.id > 2).order_by(Item.id))
+        assert [doc async for doc in docs] == [[n] for n in range(120)]
+        await session.delete(apple)
+        await session.flush()
+    assert await scalar(engine, COUNT) == await pool.fetchval("select count(*) from items") == 122
+    async with engine.connect() as conn:
+        assert await conn.run_sync(lambda c: sqlalchemy.inspect(c).get_table_names()) == ["items"]
+    assert pool.stats().connects == 1
+
+
+async def test_isolation_levels_last_one_checkout(pool, engine):
+    engines = [
+        create_async_engine(pool, isolation_level="AUTOCOMMIT"),
+        engine.execution_options(isolation_level="AUTOCOMMIT"),
+        create_async_engine(pool, isolation_level="SERIALIZABLE"),
+        engine,
+    ]
+    for number, each in enumerate(engines):
+        async with each.connect() as conn:
+            await conn.execute(insert(Item).values(name=str(number)))
+    assert [row[0] for row in await pool.fetch("select name from items order by 1")] == ["0", "1"]
+    assert pool.stats().connects == 1
+
+
+async def test_connect_events_run_at_each_checkout_and_leave_nothing(pool, engine):
+    @event.listens_for(engine.sync_engine, "connect")
+    def prepare(connection, record):
+        cursor = connection.cursor()
+        cursor.execute("create temp table mine as select 7 as n")
+        cursor.close()
+        connection.commit()
+
+    for _ in range(2):
+        assert await scalar(engine, text("select n from mine")) == 7
+        with pytest.raises(Exception, match="mine"):
+            await pool.fetchval("select n from mine")
+
+
+async def test_holders_and_timeouts_name_the_users_line(pool, engine):
+    pool.reconfigure(acquire_timeout=0.2)
+    line = sys._getframe().f_lineno
+    async with engine.begin():
+        with pytest.raises(
+            sqlalchemy.exc.TimeoutError, match=f"sqlalchemy.py:{line + 1}"
+        ) as caught:
+            await scalar(engine, COUNT)
+        assert isinstance(caught.value, asyncpool.PoolTimeout)
+    pool.reconfigure(acquire_timeout=20)
+    async with AsyncSession(engine) as session:
+        await session.get(Item, 1)
+        assert pool.holders()[0].borrowed_at.endswith(f"test_sqlalchemy.py:{line + 7}")
+    async with pool.acquire():
+        with pytest.raises(asyncpool.PoolDeadlock):
+            await scalar(engine, COUNT)
+
+
+@pytest.mark.parametrize("soft", [False, True])
+async def test_invalidation_evicts(pool, engine, soft):
+    async with engine.connect() as conn:
+        await conn.execute(insert(Item).values(name="lost"))
+        if soft:
+            (await conn.get_raw_connection()).invalidate(soft=True)
+        else:
+            await conn.invalidate()
+            await conn.rollback()
+            assert await conn.scalar(COUNT) == 0
+    assert await scalar(engine, COUNT) == 0
+    assert (pool.stats().closes["evicted"], pool.stats().connects) == (1, 2)
+
+
+async def test_dispose_replaces_the_connections_and_leaves_the_pool_open(pool, engine):
+    assert await scalar(engine, COUNT) == 0
+    await engine.dispose()
+    assert await scalar(engine, select(sqlalchemy.literal("a").regexp_match("a")))
+    assert pool.stats().connects == 2
+    await pool.close()
+    await engine.dispose()
+    with pytest.raises(asyncpool.PoolClosed):
+        await scalar(engine, COUNT)
+    await pool.open()
+    assert await scalar(engine, COUNT) == 0
+
+
+async def test_cancelling_at_any_step_gives_the_slot_back(pool, engine, caplog):
+    async def work():
+        async with AsyncSession(engine) as session, session.begin():
+            session.add(Item(name="never"))
+            await session.flush()
+            await session.execute(ENDLESS)
+
+    for steps in (1, 2, 3, 4, 6, 9, 14, 50, 300):
+        task = asyncio.create_task(work())
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        while task.cancel():
+            await asyncio.sleep(0)
+        assert task.cancelled()
+        assert await scalar(engine, COUNT) == 0
+    with anyio.move_on_after(0.05) as scope:
+        await work()
+    assert scope.cancelled_caught
+    assert await scalar(engine, COUNT) == 0
+    assert pool.stats().dropped_handles == 0
+    assert [record.message for record in caplog.records if record.name == "asyncpool"] == []
+
+
+async def test_a_checkout_that_is_collected_in_any_thread_gives_the_slot_back(pool, engine):
+    conn = await engine.connect()
+    await conn.execute(insert(Item).values(name="lost"))
+    box = [conn]
+    del conn
+    with pytest.warns(sqlalchemy.exc.SAWarning, match="garbage collector"):
+        collector = threading.Thread(target=lambda: (box.clear(), gc.collect()))
+        collector.start()
+        collector.join()
+    assert await scalar(engine, COUNT) == 0
+
+
+async def test_the_drivers_connection_dies_with_the_checkout(engine):
+    async with engine.connect() as conn:
+        driver = (await conn.get_raw_connection()).driver_connection
+        await driver.execute("delete from items")
+    with pytest.raises(asyncpool.ConnectionReleased):
+        await driver.execute("delete from items")
+
+
+async def test_work_that_the_pool_took_back_does_not_commit(pool, engine):
+    pool.reconfigure(max_checkout_time=0.05)
+    with pytest.raises(Exception, match="is gone"):
+        async with engine.begin() as conn:
+            await conn.execute(insert(Item).values(name="lost"))
+            await pool.fetchval("select 1")
+    assert await scalar(engine, COUNT) == 0
+
+
+async def test_many_writers_that_read_first(pool, engine):
+    pool.reconfigure(max_size=8)
+    sessions = async_sessionmaker(engine)
+
+    async def write(number):
+        async with sessions.begin() as session:
+            await session.scalars(select(Item))
+            session.add(Item(name=f"orm {number}"))
+            await session.flush()
+            await asyncio.sleep(0.001)
+        await pool.execute(f"insert into items (name) values ('raw {number}')")
+
+    await asyncio.gather(*map(write, range(60)))
+    assert await scalar(engine, COUNT) == 120
+
+
+async def test_alembic(pool, engine, tmp_path):
+    (tmp_path / "migrations/versions").mkdir(parents=True)
+    (tmp_path / "migrations/env.py").write_text(
+        "from alembic import context\n"
+        "context.configure(connection=context.config.attributes['connection'])\n"
+        "with context.begin_transaction():\n"
+        "    context.run_migrations()\n"
+    )
+    (tmp_path / "migrations/versions/one.py").write_text(
+        "import sqlalchemy as sa\n"
+        "from alembic import op\n"
+        "revision, down_revision = 'one', None\n"
+        "def upgrade():\n"
+        "    op.add_column('items', sa.Column('price', sa.Integer, server_default='5'))\n"
+    )
+    config = Config()
+    config.set_main_option("script_location", str(tmp_path / "migrations"))
+
+    def upgrade(connection):
+        config.attributes["connection"] = connection
+        command.upgrade(config, "head")
+
+    await pool.execute("insert into items (name) values ('apple')")
+    for columns in ([1, "apple", None], [1, "apple", None, 5]):
+        async with engine.begin() as conn:
+            assert list((await conn.execute(text("select * from items"))).one()) == columns
+            await conn.run_sync(upgrade)
+    assert await pool.fetchval("select version_num from alembic_version") == "one"
+
+
+async def test_a_fastapi_session_dependency_commits_before_the_response(pool, engine):
+    sessions = async_sessionmaker(engine)
+
+    async def get_session():
+        async with sessions.begin() as session:
+            yield session
+
+    app = FastAPI()
+
+    @app.post("/{name}")
+    async def add(name: str, db: Annotated[AsyncSession, Depends(get_session, scope="function")]):
+        db.add(Item(name=name))
+
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    async with httpx.AsyncClient(transport=transport, base_url="http://app") as client:
+        replies = await asyncio.gather(*(client.post(f"/{name}") for name in "abb"))
+    assert sorted(reply.status_code for reply in replies) == [200, 200, 500]
+    assert await scalar(engine, COUNT) == 2
+
+
+async def test_sqlite_functions_are_not_lent_to_other_borrowers():
+    matches = "select 'abc' regexp 'b'"
+    async with asyncpool.create_pool("sqlite:///:memory:", max_size=1) as pool:
+        engine = create_async_engine(pool)
+        for _ in range(2):
+            assert await scalar(engine, text(matches)) == 1
+            with pytest.raises(engine.dialect.dbapi.OperationalError):
+                await pool.fetchval(matches)
+            async with pool.acquire() as conn:
+                await conn.create_function("regexp", 2, lambda *_: "theirs")
+                assert await conn.execute_fetchall(matches) == [("theirs",)]
+        assert pool.stats().connects == 1
+
+
+async def test_a_sqlite_writer_waits_as_long_as_a_borrower_would(tmp_path):
+    options = {"max_size": 2, "acquire_timeout": 20, "settings": {"busy_timeout": 10}}
+    async with asyncpool.create_pool(tmp_path / "test.db", **options) as pool:
+        engine = create_async_engine(pool)
+        await pool.execute("create table t (n)")
+
+        async def write():
+            async with engine.begin() as conn:
+                await conn.execute(text("insert into t values (1)"))
+
+        async with pool.transaction():
+            writer = asyncio.create_task(write())
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.shield(writer), 0.2)
+        await writer
+        pool.reconfigure(acquire_timeout=0.2)
+        async with pool.transaction():
+            with pytest.raises(sqlalchemy.exc.OperationalError, match="locked"):
+                await asyncio.create_task(write())
+        assert await pool.fetchval("select count(*) from t") == 1
+
+
+def test_mistakes_are_named():
+    class Other(asyncpool.Connector):
+        connect = close = None
+
+    with pytest.raises(asyncpool.ConfigError, match=r"pool_size.*max_size"):
+        create_async_engine(asyncpool.create_pool("sqlite://"), pool_size=5)
+    with pytest.raises(asyncpool.ConfigError, match="asyncpg or aiosqlite"):
+        create_async_engine(asyncpool.create_pool(Other()))
+    with pytest.raises(asyncpool.ConfigError, match="not a str") as caught:
+        create_async_engine("postgresql://app:hunter2@db")
+    assert "hunter2" not in str(caught.value)
