@@ -1,0 +1,275 @@
+"""The connector for MySQL and MariaDB on asyncmy."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import asyncmy
+from asyncmy import errors
+from asyncmy.cursors import Cursor, SSCursor
+
+from asyncpool.config import Config
+from asyncpool.connector import Fault, SqlConnector
+from asyncpool.drivers.asyncmy import baseline
+from asyncpool.drivers.asyncmy.dialer import Dialer
+from asyncpool.drivers.asyncmy.handle import PROXIES, ConnectionReleased
+from asyncpool.drivers.asyncmy.session import AUTOCOMMIT, IN_TRANSACTION, Session
+from asyncpool.drivers.postgres import Demoted, WriteAccess
+from asyncpool.drivers.sockets import has_input
+from asyncpool.errors import ConfigError
+
+# Server gone, connection lost, shutting down, connection killed (twice), closed for being idle.
+_DEAD = (2006, 2013, 1053, 1927, 3169, 4031)
+_OPTION_PREVENTS_STATEMENT, _READ_ONLY_MODE = 1290, 1836
+_READ_ONLY_QUERY = "SELECT @@global.read_only OR @@global.innodb_read_only" + baseline.ALL_ROWS
+_TRACK_TRANSACTIONS = "SET SESSION session_track_transaction_info = 'STATE'"
+# The server's report on a transaction: eight flags, of which the fifth is for a lock to write.
+_find_transaction_state = re.compile(rb"\x05\x09\x08[TI_][r_][R_][w_]([W_])").search
+
+
+class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
+    """MySQL and MariaDB through asyncmy. `connect_args` are those of `asyncmy.connect`."""
+
+    proxies = PROXIES
+    released_error = ConnectionReleased
+
+    def __init__(self, url: object) -> None:
+        self._dialer = Dialer(url)
+        self.pool_options = self._dialer.pool_options
+
+    def configure(self, config: Config) -> None:
+        if config.pgbouncer:
+            raise ConfigError("pgbouncer is for PostgreSQL, and this pool is for MySQL")
+        settings = baseline.check_settings(config.settings or {})
+        super().configure(config)
+        self._settings = settings
+        self._write_access = WriteAccess()
+
+    async def connect(self, **arguments: Any) -> Any:
+        conn = await self._dialer.dial(arguments)
+        session = Session(conn, self._dial_again, self.config.cleanup_timeout)
+        try:
+            await session.identify()
+            with contextlib.suppress(errors.Error):  # without it, `rows_written` is asked instead
+                await conn.query(_TRACK_TRANSACTIONS)
+            if self._settings:
+                await conn.query(baseline.set_statement(self._settings))
+        except BaseException:
+            session.drop()
+            raise
+        return conn
+
+    async def _dial_again(self) -> Any:
+        source = self.config.connect_args or {}
+        arguments = source() if callable(source) else source
+        if inspect.isawaitable(arguments):
+            arguments = await arguments
+        return await self._dialer.dial(arguments)
+
+    async def set_baseline(self, conn: Any) -> None:
+        session: Session = conn.session
+        await conn.commit()  # with autocommit off, the first rollback would take init with it
+        session.born_writable = not await _is_read_only(session)
+        session.condemned_from = self._write_access.condemned_from(session.born_writable)
+        if self.config.reset != "session":
+            session.mark_baseline(None)
+            return
+        ran_init = self.config.init is not None or conn._init_command is not None
+        state = await baseline.survey(session.fetch, session.bare_reset, self._settings, ran_init)
+        await conn.query(baseline.set_statement(state.variables))
+        session.mark_baseline(state)
+        await self.reset(conn)
+
+    async def close(self, conn: Any) -> None:
+        session: Session = conn.session
+        try:
+            if session.is_busy:
+                await session.kill("CONNECTION")
+            else:
+                await session.settled()
+                await conn.ensure_closed()
+        finally:
+            session.drop()
+
+    def abort(self, conn: Any) -> None:
+        conn.session.drop()
+
+    async def ping(self, conn: Any) -> None:
+        session: Session = conn.session
+        await session.prepare()
+        if self.config.ping_query:
+            await conn.query(self.config.ping_query)
+            await session.rollback()
+        if await _is_read_only(session) and session.born_writable:
+            raise Demoted("the server has turned read-only")
+
+    def needs_ping(self, conn: Any) -> bool:
+        session: Session = conn.session
+        if conn._stream_broken:
+            return True
+        # A server that hangs up may say why first.
+        proto = conn._proto
+        return not session.is_behind and (proto.length > proto.pos or has_input(session.fileno))
+
+    def try_reset(self, conn: Any, whole_session: bool) -> bool:
+        session: Session = conn.session
+        if session.needs_care or not session.is_at_rest:
+            return False
+        if not whole_session:
+            return not (conn.server_status ^ session.clean_status) & (IN_TRANSACTION | AUTOCOMMIT)
+        # Rolling back may take long, and whether a database is selected takes an answer.
+        state = session.baseline
+        if conn.server_status & IN_TRANSACTION or state is None or not state.database:
+            return False
+        if not self.config.pipelining:
+            return False
+        session.send_reset()
+        return True
+
+    def in_transaction(self, conn: Any) -> bool:
+        session: Session = conn.session
+        if conn.server_status & IN_TRANSACTION or session.lost_at is not None:
+            return True
+        if not conn._connected:
+            return False
+        return session.status_in_doubt or session.is_busy or not session.is_at_rest
+
+    async def has_uncommitted_writes(self, conn: Any) -> bool:
+        session: Session = conn.session
+        had_work = session.may_have_work or not session.is_at_rest
+        await session.drain()
+        if await session.has_lost_work():
+            return True
+        if not had_work:
+            return False  # the one statement that may have begun a transaction failed
+        # The server reports on a transaction only when that changes, as it does for UUID().
+        await conn.query("DO UUID()")
+        state = _find_transaction_state(conn._result.message or b"")
+        if not conn.server_status & IN_TRANSACTION or (state and state[1] == b"_"):
+            return False
+        before, session.rows_written = (
+            session.rows_written,
+            await baseline.rows_written(session.fetch),
+        )
+        return session.rows_written is None or session.rows_written != before
+
+    async def rollback(self, conn: Any) -> None:
+        session: Session = conn.session
+        await session.drain()
+        if self.config.reset == "session" and session.baseline is not None:
+            return  # the reset rolls back as well, and gets out of XA too
+        if self.in_transaction(conn):
+            await session.rollback()
+        charset = conn._charset
+        session.restore_client()
+        if conn._charset != charset:
+            await conn.set_charset(conn._charset)
+        if (conn.server_status ^ session.clean_status) & AUTOCOMMIT:
+            await conn.autocommit(bool(session.clean_status & AUTOCOMMIT))
+        if session.undo_settings:
+            await conn.query(session.undo_settings)
+        while session.statements:
+            await session.statements.pop().close()
+        session.forget_lease()
+
+    async def reset(self, conn: Any) -> None:
+        session: Session = conn.session
+        if session.baseline is None:
+            raise RuntimeError('this connection was made before reset became "session"')
+        await session.prepare()
+        session.send_reset()
+        await session.prepare()
+        if not session.baseline.database:
+            [[database]], _ = await session.fetch("SELECT DATABASE()" + baseline.ALL_ROWS)
+            if database is not None:
+                raise RuntimeError("the borrower selected a database, and MySQL cannot undo that")
+
+    def classify(self, conn: Any, error: BaseException) -> Fault:
+        session: Session = conn.session
+        if isinstance(error, Demoted):
+            return Fault.FAILOVER
+        code = error.args[0] if isinstance(error, errors.Error) and error.args else None
+        if code in _DEAD or conn._stream_broken:
+            return Fault.DEAD
+        is_out_of_step = isinstance(error, errors.InternalError) and not isinstance(code, int)
+        if is_out_of_step or (conn._expected_local_infile and not isinstance(error, Exception)):
+            return Fault.INTERRUPTED
+        is_refused_write = code == _READ_ONLY_MODE or (
+            code == _OPTION_PREVENTS_STATEMENT and re.search("read.only", str(error))
+        )
+        should_write = session.born_writable or self._write_access.is_lost(session.condemned_from)
+        return Fault.FAILOVER if is_refused_write and should_write else Fault.NONE
+
+    async def begin(
+        self, conn: Any, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
+    ) -> None:
+        variables = baseline.check_settings(settings or {})
+        await conn.session.perform(_begin(conn.session, readonly, isolation, variables))
+
+    async def commit(self, conn: Any) -> None:
+        await conn.session.perform(conn.session.commit())
+
+    async def execute(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
+        count, _ = await conn.session.perform(_statement(conn, conn.cursor(Cursor), sql, args))
+        return count
+
+    async def executemany(self, conn: Any, sql: str, rows: Iterable[Any]) -> None:
+        rows = list(rows)
+        if conn.server_status & AUTOCOMMIT:
+            await self.begin(conn, False, None, None)
+        await conn.session.perform(conn.cursor(Cursor).executemany(sql, rows))
+        await self.commit(conn)
+
+    async def fetch(self, conn: Any, sql: str, args: Sequence[Any]) -> list[Any]:
+        _, rows = await conn.session.perform(_statement(conn, conn.cursor(), sql, args))
+        return list(rows)
+
+    async def fetchrow(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
+        _, rows = await conn.session.perform(_statement(conn, conn.cursor(), sql, args))
+        return rows[0] if rows else None
+
+    async def fetchval(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
+        _, rows = await conn.session.perform(_statement(conn, conn.cursor(Cursor), sql, args))
+        return rows[0][0] if rows else None
+
+
+async def _is_read_only(session: Session) -> bool:
+    [[answer]], _ = await session.fetch(_READ_ONLY_QUERY)
+    return bool(answer == "1")
+
+
+async def _begin(
+    session: Session, readonly: bool, isolation: str | None, variables: Mapping[str, str]
+) -> None:
+    conn = session.conn
+    if conn.server_status & IN_TRANSACTION:
+        await session.commit()  # what the setup hook began
+    if variables:
+        # MySQL has no SET LOCAL.
+        usual = await baseline.read_variables(session.fetch, variables)
+        session.undo_settings, session.needs_care = baseline.set_statement(usual), True
+        await conn.query(baseline.set_statement(variables))
+    if isolation:
+        session.needs_care = session.status_in_doubt = True
+        await conn.query(f"SET TRANSACTION ISOLATION LEVEL {isolation.replace('_', ' ')}")
+    await conn.query("START TRANSACTION READ ONLY" if readonly else "START TRANSACTION")
+
+
+async def _statement(conn: Any, cursor: Any, sql: str, args: Sequence[Any]) -> tuple[int, Any]:
+    """Run and commit a statement, and return its row count and rows."""
+    session: Session = conn.session
+    by_name = len(args) == 1 and isinstance(args[0], Mapping)
+    session.is_streaming = is_unbuffered = isinstance(cursor, SSCursor)
+    try:
+        count = await cursor.execute(sql, dict(args[0]) if by_name else args or None)
+        rows = await cursor.fetchall() if cursor.description else ()
+        await cursor.close()  # which raises if a later statement in `sql` failed
+    finally:
+        session.is_streaming = False
+    if is_unbuffered or conn.server_status & IN_TRANSACTION:
+        await session.commit()
+    return count, rows
