@@ -96,18 +96,25 @@ def test_a_forked_childs_commits_survive_the_parents_close(path):
         pool, loop = asyncpool.create_pool(Path(sys.argv[1])), asyncio.new_event_loop()
         loop.run_until_complete(pool.open())
         loop.run_until_complete(pool.execute("update counter set n = 1"))
-        parent_closed, tell_child = os.pipe()
-        if (child := os.fork()) == 0:
+        (parent_closed, tell_child), (child_wrote, tell_parent) = os.pipe(), os.pipe()
+
+        async def in_child():
+            await pool.execute("update counter set n = 2")
+            os.write(tell_parent, b".")
             os.read(parent_closed, 1)
-            asyncio.run(pool.execute("update counter set n = n + 1"))
+            await pool.execute("update counter set n = 3")
             os._exit(0)
+
+        if (child := os.fork()) == 0:
+            asyncio.run(in_child())
+        os.read(child_wrote, 1)
         loop.run_until_complete(pool.close())
         os.write(tell_child, b".")
         print(os.waitpid(child, 0)[1])
     """
     assert output_of(program, path) == "0"
     with contextlib.closing(sqlite3.connect(path)) as raw:
-        assert raw.execute("select n from counter").fetchall() == [(2,)]
+        assert raw.execute("select n from counter").fetchall() == [(3,)]
 
 
 def test_a_child_forked_inside_a_transaction_is_told_and_leaves_it_alone(path):

@@ -1,6 +1,8 @@
 """The write turn, SQLite's own lock, and transactions."""
 
 import asyncio
+import contextlib
+import random
 import sqlite3
 
 import pytest
@@ -56,6 +58,33 @@ async def test_every_kind_of_writer_at_once_loses_nothing(open_pool, journal_mod
     readers = (pool.fetch("select * from items") for _ in range(100))
     await asyncio.gather(*(write(pool) for write in WRITERS * 40), *readers)
     assert await pool.fetchval(COUNT) == 240
+
+
+async def test_cancelling_at_random_spoils_nothing(open_pool):
+    pool, chance = await open_pool(settings={"synchronous": "off"}), random.Random(5)
+    acknowledged = begun = 0
+
+    async def new_query(pool):
+        await pool.fetch(f"select {chance.random()} from items")
+
+    async def client():
+        nonlocal acknowledged, begun
+        for _ in range(200):
+            work = chance.choice([*WRITERS, new_query, new_query])
+            begun += work in WRITERS
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(chance.uniform(0, 0.002)):
+                    await work(pool)
+                acknowledged += work in WRITERS
+
+    await asyncio.gather(*(client() for _ in range(4)))
+    assert acknowledged <= await pool.fetchval(COUNT) <= begun
+    assert not any(pool.stats().closes.values())
+    async with pool.acquire() as a, pool.acquire() as b, pool.acquire() as c:
+        for conn in (a, b, c):
+            assert await conn.execute_fetchall("pragma busy_timeout") == [(5000,)]
+            await conn.execute(BUMP)
+            await conn.commit()
 
 
 async def test_writers_wait_in_order_without_a_connection_while_readers_pass(pool, outsider):

@@ -52,14 +52,14 @@ class Connection(aiosqlite.Connection):
         #: busy timeout applies.
         self.check_patience: Callable[[BaseException], None] | None = None
         self.borrowers_attributes: list[str] = []
+        # Filled in the thread, so that a connect that was cancelled is closed too.
         self._opened: list[sqlite3.Connection] = []
-        self._stopped = worker.loop.create_future()
+        worker.start()
 
     async def open(self, arguments: Mapping[str, Any]) -> None:
-        """Start the thread and open the database. After a failure, `stop` must follow."""
+        """Open the database. After a failure, `stop` must follow."""
         factory = reporting(arguments.get("factory", sqlite3.Connection))
         arguments = {**arguments, "factory": factory, "uri": True, "check_same_thread": False}
-        self._thread.start()
         forks.watch(self)
         await self.in_thread(lambda: self._opened.append(self.database.open(arguments)))
         raw: Any = self._opened[0]
@@ -67,7 +67,7 @@ class Connection(aiosqlite.Connection):
         self.session = raw.session = Session(raw)
         self.statements = Statements(self.session, self.worker)
         self.worker.interrupt = raw.interrupt
-        self.worker.after_interrupt = self.statements.close_cursors
+        self.worker.close_cursors = self.statements.close_cursors
         self.siblings.add(self)
 
     async def in_thread(self, job: Callable[[], Any]) -> Any:
@@ -197,19 +197,10 @@ class Connection(aiosqlite.Connection):
     def stop(self) -> asyncio.Future[None]:
         self._running, self._connection = False, None
         self.siblings.discard(self)
-        self.worker.stop(partial(_close, self._opened, self.worker.after_interrupt, self._stopped))
-        return self._stopped
+        self.worker.stop(partial(_close_all, self._opened))
+        return self.worker.stopped
 
 
-def _close(
-    opened: list[sqlite3.Connection],
-    close_cursors: Callable[[], object],
-    stopped: asyncio.Future[None],
-) -> None:
-    try:
-        close_cursors()  # or SQLite would keep the connection, and its locks, until they go
-        for raw in opened:
-            raw.close()
-    finally:
-        with contextlib.suppress(RuntimeError):  # the loop has been closed
-            stopped.get_loop().call_soon_threadsafe(stopped.set_result, None)
+def _close_all(opened: list[sqlite3.Connection]) -> None:
+    for raw in opened:
+        raw.close()

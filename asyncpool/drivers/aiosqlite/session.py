@@ -40,7 +40,10 @@ class Session:
         self.needs_bare_run = False  # a statement was refused because of the overlay
         self.busy_timeout = 0.0  # the one under the overlay, in seconds
         self.changes_before_lease = 0
-        self.is_hasty = self._is_guarded = self._is_own_statement = False
+        # None after an interrupt has left it unknown whether a change took effect.
+        self.is_hasty: bool | None = False
+        self._is_guarded: bool | None = False
+        self._is_own_statement = False
         self._was_query_only = 0
 
         self._is_dirty = False
@@ -82,17 +85,18 @@ class Session:
     def overlay(self, hasty: bool, guarded: bool) -> None:
         """Have statements give up on a lock almost at once, or refuse to write, or neither."""
         if hasty is not self.is_hasty:
-            if hasty:
+            if self.is_hasty is False:
                 self.busy_timeout = self.pragma("busy_timeout") / 1000
             seconds = min(BUSY_SLICE, self.busy_timeout) if hasty else self.busy_timeout
+            self.is_hasty = None
             self.own(f"PRAGMA busy_timeout = {round(seconds * 1000)}")
             self.is_hasty = hasty
         if guarded is not self._is_guarded:
-            if guarded:
+            if self._is_guarded is False:
                 self._was_query_only = self.pragma("query_only")
-            # It takes effect when it is prepared, so also if it is then interrupted.
-            self._is_guarded = guarded
+            self._is_guarded = None
             self.own(f"PRAGMA query_only = {1 if guarded else self._was_query_only}")
+            self._is_guarded = guarded
 
     def _authorize(self, action: int, first: Any, second: Any, database: Any, source: Any) -> int:
         if self._is_own_statement:

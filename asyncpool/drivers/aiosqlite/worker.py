@@ -10,6 +10,8 @@ from contextvars import Context
 from queue import SimpleQueue
 from typing import Any
 
+from asyncpool.drivers.aiosqlite.mailbox import open_mailbox
+
 # SQLite forgets an interrupt that comes just before a statement starts, so it is repeated.
 _INTERRUPT_EVERY = 0.005
 
@@ -24,13 +26,24 @@ class Worker:
         self.thread = threading.Thread(target=self._serve, name="asyncpool-sqlite", daemon=True)
         self.unfinished: set[asyncio.Future[Any]] = set()
         self.stopping = False
+        self.stopped: asyncio.Future[None] = self.loop.create_future()
         self.busy = threading.Lock()  # held during each job
         self.interrupt: Callable[[], object] = lambda: None
-        self.after_interrupt: Callable[[], object] = lambda: None  # called in the thread
+        # Called in the thread after an interrupt, and before the last job.
+        self.close_cursors: Callable[[], object] = lambda: None
         self.was_interrupted = False  # during the running job
         self._running: asyncio.Future[Any] | None = None
         self._interrupting = threading.Lock()
         self._last_job: Callable[[], object] | None = None
+
+    def start(self) -> None:
+        """Start the thread, which runs until `stop`."""
+        self._mailbox = open_mailbox(self.loop, self._settle)
+        try:
+            self.thread.start()
+        except BaseException:
+            self._mailbox.close()
+            raise
 
     def submit(self, job: Callable[[], Any]) -> asyncio.Future[Any]:
         """Queue a job. Whoever is cancelled while awaiting it must call `abandon`."""
@@ -62,38 +75,42 @@ class Worker:
         while True:
             future, job = self.jobs.get()
             if job is self._last_job:
-                self._last_job = None
-                with self.busy:
-                    job()
-                return
-            outcome: list[Any] = [None, None]
+                break
+            # The loop empties this list: a cursor kept alive here would keep its snapshot.
+            report: list[Any] = [future, None, None]
             self._running = future
             try:
                 if self.stopping:
                     raise ValueError("Connection closed")
                 if future is None or not future.cancelled():
                     with self.busy:
-                        outcome[0] = job()
+                        report[1] = job()
             except BaseException as error:
-                outcome[1] = error
-            del job
+                report[2] = error
             with self._interrupting:  # so that no interrupt lands on the next job
                 self._running = None
             if self.was_interrupted:
-                self.after_interrupt()
+                self.close_cursors()
                 self.was_interrupted = False
-            if future is not None:
-                # The loop empties this: a cursor kept alive here would keep its snapshot.
-                report = [future, *outcome]
-                del future, outcome
-                with contextlib.suppress(RuntimeError):  # the loop has been closed
-                    self.loop.call_soon_threadsafe(self._settle, report)
+            del future, job
+            self._mailbox.send(report)
+        try:
+            with self.busy:
+                self.close_cursors()
+                job()
+        finally:
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                self.loop.call_soon_threadsafe(self._finish)
+
+    def _finish(self) -> None:
+        self._mailbox.close()
+        self.stopped.set_result(None)
 
     def _settle(self, report: list[Any]) -> None:
         future, result, error = report
         report.clear()
         self.unfinished.discard(future)
-        if future.done():
+        if future is None or future.done():
             return
         if error is None:
             future.set_result(result)
