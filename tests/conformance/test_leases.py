@@ -3,12 +3,12 @@
 import asyncio
 import gc
 
-import anyio
 import pytest
 
 from asyncpool import ConnectionReleased, PoolClosed, PoolDeadlock, PoolTimeout, UncommittedWork
 from tests.rig import eventually
 
+from .cancelling import CANCELLERS
 from .database import INSERT
 
 
@@ -161,29 +161,7 @@ async def test_an_error_in_the_block_is_not_masked_by_its_uncommitted_writes(dri
     assert await db.committed(pool) == [2]
 
 
-async def by_timeout(work):
-    with pytest.raises(TimeoutError):
-        async with asyncio.timeout(0.05):
-            await work
-
-
-async def by_cancelling_twice(work):
-    task = asyncio.create_task(work)
-    await asyncio.sleep(0.05)
-    task.cancel()
-    await asyncio.sleep(0)
-    task.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await task
-
-
-async def by_anyio(work):
-    with anyio.move_on_after(0.05) as scope:
-        await work
-    assert scope.cancelled_caught
-
-
-@pytest.mark.parametrize("cancel", [by_timeout, by_cancelling_twice, by_anyio])
+@pytest.mark.parametrize("cancel", CANCELLERS)
 async def test_a_cancelled_transaction_is_undone_and_frees_its_slot(driver, db, pool, cancel):
     async def work():
         async with pool.transaction() as conn:
@@ -191,16 +169,16 @@ async def test_a_cancelled_transaction_is_undone_and_frees_its_slot(driver, db, 
             await driver.rows(conn, driver.slow_query)
 
     async with asyncio.timeout(20):
-        await cancel(work())
+        assert await cancel(work(), 0.05)
         # This waits for the row's lock if the server is still running the cancelled work.
         await pool.execute(db.insert, 1, "next")
     assert await pool.fetchval("select name from items") == "next"
 
 
-@pytest.mark.parametrize("cancel", [by_timeout, by_cancelling_twice, by_anyio])
+@pytest.mark.parametrize("cancel", CANCELLERS)
 async def test_the_answer_to_a_cancelled_query_goes_to_nobody(driver, pool, cancel):
     async with asyncio.timeout(20):
-        await cancel(pool.fetchval(driver.slow_query))
+        assert await cancel(pool.fetchval(driver.slow_query), 0.05)
         assert await pool.fetchval("select 2") == 2
 
 

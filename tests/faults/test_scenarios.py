@@ -6,15 +6,15 @@ import itertools
 import random
 import time
 
-import anyio
 import pytest
 
 from asyncpool import PoolClosed, PoolTimeout, UncommittedWork
+from tests.conformance.cancelling import CANCELLERS
 from tests.conformance.database import INSERT
 from tests.conformance.drivers import SERVERS, each_dirt
 from tests.rig import eventually
 
-from .checks import PATIENCE, cancelled, filled, full_capacity, past_the_trust_window
+from .checks import PATIENCE, filled, full_capacity, past_the_trust_window
 
 
 async def fifty_requests(driver, pool):
@@ -102,33 +102,11 @@ async def test_a_storm_of_cancellations_loses_nothing(driver, db):
                 await driver.rows(conn, pause)
                 assert await driver.value(conn, "select 0 + ?", number) == number
 
-    async def by_timeout(number, delay):
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(delay):
-                await request(number)
-                return False
-        return True
-
-    async def by_cancelling_twice(number, delay):
-        task = asyncio.create_task(request(number))
-        await asyncio.wait([task], timeout=delay)
-        if not task.cancel():
-            return task.result() or False
-        await asyncio.sleep(0)
-        task.cancel()
-        await cancelled(task)
-        return True
-
-    async def by_anyio(number, delay):
-        with anyio.move_on_after(delay) as scope:
-            await request(number)
-        return scope.cancelled_caught
-
     async def client():
         nonlocal cancellations
         for number in numbers:
-            cancel = chance.choice([by_timeout, by_cancelling_twice, by_anyio])
-            was_cancelled = await cancel(number, chance.uniform(0, 0.04))
+            cancel = chance.choice(CANCELLERS)
+            was_cancelled = await cancel(request(number), chance.uniform(0, 0.04))
             cancellations += was_cancelled
 
     async with asyncio.TaskGroup() as group:
