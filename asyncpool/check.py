@@ -62,7 +62,8 @@ async def check(url: str | None, timeout: float) -> Report:
         pool, describe = _untouched_sqlite(url, pool), _sqlite
     else:
         describe = _postgres if scheme.startswith("post") else _mysql
-    pool.reconfigure(max_size=1, min_idle=0, min_total=0, max_idle=None, open_timeout=0)
+    pool.reconfigure(max_size=1, min_idle=0, min_total=0, max_idle=None)
+    pool.reconfigure(open_timeout=0, close_timeout=1)
     try:
         async with asyncio.timeout(timeout) as deadline:
             async with pool:
@@ -139,9 +140,10 @@ async def _sqlite(pool: Pool[Any], config: Config) -> Report:
     version, tables = await pool.fetchrow(
         "SELECT sqlite_version(), count(*) FROM sqlite_master WHERE type = 'table'"
     )
+    journal = await pool.fetchval("PRAGMA journal_mode")
     return {
         "database": f"SQLite {version}, {tables} table{'s' * (tables != 1)}",
-        "journal": await pool.fetchval("PRAGMA journal_mode"),
+        "journal": journal if journal == "wal" else f"{journal}; a pool switches it to wal",
         "busy timeout": f"{await pool.fetchval('PRAGMA busy_timeout') / 1000:g} s",
     }
 

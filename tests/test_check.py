@@ -100,7 +100,8 @@ async def test_sqlite_is_left_as_it_was(tmp_path):
     before = path.read_bytes()
     report = await check(f"sqlite:///{path}", 30)
     assert report["database"] == f"SQLite {sqlite3.sqlite_version}, 1 table"
-    assert (report["journal"], report["busy timeout"]) == ("delete", "5 s")
+    assert report["journal"].startswith("delete;")
+    assert report["busy timeout"] == "5 s"
     assert "0 tables" in (await check("sqlite:///:memory:", 30))["database"]
 
     done = run("check", f"sqlite:///{tmp_path}/missing.db")

@@ -283,7 +283,7 @@ async def test_asyncpools_options_and_methods_stand_beside_asyncpgs(url):
     pool = compat.create_pool(
         f"{url}?max_size=2",
         name="orders",
-        acquire_timeout=0.05,
+        acquire_timeout=20,
         settings={"work_mem": "5MB"},
         connect_args=lambda: {"server_settings": {"application_name": "first"}},
     )
@@ -292,7 +292,8 @@ async def test_asyncpools_options_and_methods_stand_beside_asyncpgs(url):
         assert await pool.fetchval("show application_name") == "first"
         async with pool.transaction(readonly=True) as conn:
             assert await conn.fetchval("show work_mem") == "5MB"
-            held = await pool.acquire(timeout=5)
+            held = await pool.acquire()
+            pool.reconfigure(acquire_timeout=0.01)
             with pytest.raises(asyncpool.PoolTimeout, match="all connections are busy"):
                 await pool.acquire(timeout=None)
             await pool.release(held)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -33,6 +34,7 @@ _POOL_OPTIONS = {
     "poolclass": "options",
 }
 _NOT_THE_USER = ("sqlalchemy.", "sqlmodel.", "contextlib")
+_AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_GENERATOR
 
 
 class CheckoutTimeout(PoolTimeout, sqlalchemy.exc.TimeoutError):
@@ -143,5 +145,7 @@ def _awaiting_frame() -> FrameType | None:
     parent = greenlet.getcurrent().parent
     frame: FrameType | None = None if parent is None else parent.gr_frame
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USER):
+        if frame.f_back is None or not frame.f_back.f_code.co_flags & _AWAITS:
+            break  # a task that SQLAlchemy made, as it does to commit at the end of a block
         frame = frame.f_back
     return frame

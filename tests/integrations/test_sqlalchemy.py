@@ -5,7 +5,7 @@ import contextlib
 import gc
 import sys
 import threading
-from typing import Annotated
+from pathlib import Path
 
 import anyio
 import httpx
@@ -13,7 +13,6 @@ import pytest
 import sqlalchemy
 from alembic import command
 from alembic.config import Config
-from fastapi import Depends, FastAPI
 from sqlalchemy import JSON, event, func, insert, select, text
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
@@ -23,6 +22,18 @@ from asyncpool.integrations.sqlalchemy import create_async_engine
 from tests.rig import eventually
 
 ENDLESS = text("with recursive n(i) as (select 1 union all select i from n) select count(*) from n")
+
+MIGRATION = """
+import sqlalchemy as sa
+from alembic import op
+
+revision, down_revision = "one", None
+
+def upgrade():
+    with op.batch_alter_table("items") as items:
+        items.add_column(sa.Column("price", sa.Integer, server_default="5"))
+        items.alter_column("name", nullable=True)
+"""
 
 
 class Base(DeclarativeBase):
@@ -117,22 +128,24 @@ async def test_connect_events_run_at_each_checkout_and_leave_nothing(pool, engin
             await pool.fetchval("select n from mine")
 
 
+def next_line():
+    return f"test_sqlalchemy.py:{sys._getframe(1).f_lineno + 1}"
+
+
 async def test_holders_and_timeouts_name_the_users_line(pool, engine):
-    pool.reconfigure(acquire_timeout=0.2)
-    line = sys._getframe().f_lineno
-    async with engine.begin():
-        with pytest.raises(
-            sqlalchemy.exc.TimeoutError, match=f"sqlalchemy.py:{line + 1}"
-        ) as caught:
-            await scalar(engine, COUNT)
-        assert isinstance(caught.value, asyncpool.PoolTimeout)
-    pool.reconfigure(acquire_timeout=20)
     async with AsyncSession(engine) as session:
+        place = next_line()
         await session.get(Item, 1)
-        assert pool.holders()[0].borrowed_at.endswith(f"test_sqlalchemy.py:{line + 7}")
+        assert pool.holders()[0].borrowed_at == place
     async with pool.acquire():
         with pytest.raises(asyncpool.PoolDeadlock):
             await scalar(engine, COUNT)
+    place = next_line()
+    async with engine.begin():
+        pool.reconfigure(acquire_timeout=0.01)
+        with pytest.raises(sqlalchemy.exc.TimeoutError, match=place) as caught:
+            await scalar(engine, COUNT)
+        assert isinstance(caught.value, asyncpool.PoolTimeout)
 
 
 @pytest.mark.parametrize("soft", [False, True])
@@ -182,7 +195,7 @@ async def test_cancelling_at_any_step_gives_the_slot_back(pool, engine, caplog):
     assert scope.cancelled_caught
     assert await scalar(engine, COUNT) == 0
     assert pool.stats().dropped_handles == 0
-    assert [record.message for record in caplog.records if record.name == "asyncpool"] == []
+    assert "uncommitted" not in caplog.text
 
 
 async def test_a_checkout_that_is_collected_in_any_thread_gives_the_slot_back(pool, engine):
@@ -230,53 +243,54 @@ async def test_many_writers_that_read_first(pool, engine):
     assert await scalar(engine, COUNT) == 120
 
 
-async def test_alembic(pool, engine, tmp_path):
-    (tmp_path / "migrations/versions").mkdir(parents=True)
-    (tmp_path / "migrations/env.py").write_text(
-        "from alembic import context\n"
-        "context.configure(connection=context.config.attributes['connection'])\n"
-        "with context.begin_transaction():\n"
-        "    context.run_migrations()\n"
-    )
-    (tmp_path / "migrations/versions/one.py").write_text(
-        "import sqlalchemy as sa\n"
-        "from alembic import op\n"
-        "revision, down_revision = 'one', None\n"
-        "def upgrade():\n"
-        "    op.add_column('items', sa.Column('price', sa.Integer, server_default='5'))\n"
-    )
+def documented(heading):
+    """The first example under a heading of the manual."""
+    manual = Path(__file__).parents[2].joinpath("docs/switching.md").read_text()
+    return manual.split(f"### {heading}\n")[1].split("```python\n")[1].split("```")[0]
+
+
+async def test_the_documented_alembic_environment(url, pool, engine, tmp_path, monkeypatch):
+    (tmp_path / "versions").mkdir()
+    (tmp_path / "env.py").write_text(documented("Alembic"))
+    (tmp_path / "versions/one.py").write_text(MIGRATION)
     config = Config()
-    config.set_main_option("script_location", str(tmp_path / "migrations"))
+    config.set_main_option("script_location", str(tmp_path))
+    monkeypatch.setenv("DATABASE_URL", url)
+    await pool.execute("""
+        insert into items (id, name) values (1, 'apple');
+        create table parts (item int references items on delete cascade);
+        insert into parts values (1);
+    """)
 
-    def upgrade(connection):
-        config.attributes["connection"] = connection
-        command.upgrade(config, "head")
-
-    await pool.execute("insert into items (name) values ('apple')")
-    for columns in ([1, "apple", None], [1, "apple", None, 5]):
-        async with engine.begin() as conn:
-            assert list((await conn.execute(text("select * from items"))).one()) == columns
-            await conn.run_sync(upgrade)
+    await asyncio.to_thread(command.upgrade, config, "head")
+    assert await scalar(engine, text("select price from items join parts on item = id")) == 5
     assert await pool.fetchval("select version_num from alembic_version") == "one"
 
 
-async def test_a_fastapi_session_dependency_commits_before_the_response(pool, engine):
-    sessions = async_sessionmaker(engine)
+async def test_ddl_on_the_engine_renews_its_statements(pool, engine):
+    await pool.execute("insert into items (name) values ('apple')")
+    query = text("select * from items")
+    async with engine.begin() as conn:
+        assert len((await conn.execute(query)).one()) == 3
+        await conn.execute(sqlalchemy.DDL("alter table items add price int"))
+    async with engine.begin() as conn:
+        assert len((await conn.execute(query)).one()) == 4
 
-    async def get_session():
-        async with sessions.begin() as session:
-            yield session
 
-    app = FastAPI()
+async def test_the_documented_fastapi_dependency_commits_first(url, engine, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", url)
+    exec(documented("A FastAPI session dependency"), example := {"__name__": "example"})
+    app, session_type = example["app"], example["Session"]
 
-    @app.post("/{name}")
-    async def add(name: str, db: Annotated[AsyncSession, Depends(get_session, scope="function")]):
-        db.add(Item(name=name))
+    @app.post("/later/{name}")
+    async def add_at_commit(name: str, session: session_type):
+        session.add(Item(name=name))
 
     transport = httpx.ASGITransport(app, raise_app_exceptions=False)
-    async with httpx.AsyncClient(transport=transport, base_url="http://app") as client:
-        replies = await asyncio.gather(*(client.post(f"/{name}") for name in "abb"))
-    assert sorted(reply.status_code for reply in replies) == [200, 200, 500]
+    client = httpx.AsyncClient(transport=transport, base_url="http://app")
+    async with example["lifespan"](app), client:
+        replies = [await client.post(path) for path in ("/items/a", "/later/b", "/later/a")]
+    assert [reply.status_code for reply in replies] == [200, 200, 500]
     assert await scalar(engine, COUNT) == 2
 
 

@@ -149,7 +149,7 @@ async def test_transaction_modes(engine):
     assert await one(engine, query) == ("read committed", "off", "off")
 
 
-async def test_an_empty_or_failed_transaction(pool, engine):
+async def test_a_commit_after_a_caught_error_succeeds_only_if_the_work_is_kept(pool, engine):
     async with engine.begin() as conn:
         with pytest.raises(sqlalchemy.exc.DBAPIError):
             await conn.execute(text("select cast(:n as int)"), {"n": "cannot be encoded"})
@@ -160,6 +160,30 @@ async def test_an_empty_or_failed_transaction(pool, engine):
             with pytest.raises(sqlalchemy.exc.DataError):
                 await conn.execute(text("select 1 / 0"))
     assert await one(engine, "select doc from docs") == (1,)
+
+
+@pytest.mark.parametrize("pipelining", [True, False])
+async def test_a_checkout_goes_on_after_a_commit_that_failed(pool, engine, pipelining):
+    pool.reconfigure(pipelining=pipelining)
+    await pool.execute("create table t (n int unique deferrable initially deferred)")
+    async with engine.connect() as conn:
+        await conn.execute(text("insert into t values (1), (1)"))
+        with pytest.raises(sqlalchemy.exc.IntegrityError):
+            await conn.commit()
+        await conn.rollback()
+        await conn.execute(text("insert into t values (2)"))
+        await conn.commit()
+    assert await one(engine, "select n from t") == (2,)
+
+
+async def test_a_commit_inside_the_drivers_own_transaction_does_not_end_it(pool, engine):
+    async with engine.connect() as conn:
+        outer = (await conn.get_raw_connection()).driver_connection.transaction()
+        await outer.start()
+        await conn.execute(text("insert into docs values ('1')"))
+        await conn.commit()
+        await outer.rollback()
+    assert await pool.fetch("select from docs") == []
 
 
 async def test_session_state_does_not_reach_the_next_checkout(engine):

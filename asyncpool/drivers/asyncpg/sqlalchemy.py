@@ -28,7 +28,12 @@ class _Transaction:
         self._connector = connector
 
     async def commit(self) -> None:
-        await self._lease.call(self._connector.commit)
+        conn = self._lease.conn
+        try:
+            await self._lease.call(self._connector.commit)
+        finally:
+            if conn is not None and conn is self._lease.conn:
+                conn._top_xact = None  # SQLAlchemy does not roll back a commit that failed
 
     async def rollback(self) -> None:
         if self._lease.conn is not None:  # else the pool has taken it back, and rolled back
@@ -65,13 +70,14 @@ class _Connection(Borrowed, base.AsyncAdapt_asyncpg_connection):
     async def _start_transaction(self) -> None:
         if self.isolation_level == "autocommit":
             return
+        conn = self.lease.conn
+        if self.deferrable or conn is None or conn._top_xact is not None:
+            return await super()._start_transaction()  # type: ignore[no-untyped-call,no-any-return]
         try:
             # The connector's BEGIN travels with the first statement.
             mode = (self.readonly, self.isolation_level, None)
             await self.lease.call(self._connector.begin, *mode)
             self._transaction = _Transaction(self.lease, self._connector)
-            if self.deferrable:
-                await self.lease.call(lambda conn: conn.execute("SET TRANSACTION DEFERRABLE"))
         except Exception as error:
             self._handle_exception(error)
 
