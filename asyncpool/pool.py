@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
-from collections.abc import Generator
+from collections.abc import AsyncIterator, Generator
 from sys import _getframe
 from types import MappingProxyType
 from typing import Any, Self, Unpack
@@ -206,6 +207,18 @@ class Pool(Queries[Conn]):
     def _renew(self) -> None:
         old = self._engine
         self._engine = Engine(old.config, old.connector, old.counters, old.events)
+
+    @contextlib.asynccontextmanager
+    async def _served_by(self, connector: Connector[Any], config: Config) -> AsyncIterator[None]:
+        """For `asyncpool.testing`: lend another connector's connections for a while."""
+        connector.configure(config)
+        own = self._engine
+        self._engine = Engine(config, connector, Counters(), own.events)
+        try:
+            async with self:
+                yield
+        finally:
+            self._engine = own
 
     def _start_afresh_after_fork(self) -> None:
         inherited = self._engine

@@ -1,0 +1,229 @@
+"""`rollback` on asyncpg: connections that look like the driver's and share one session."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import asyncpg
+
+from asyncpool import Config, Connector, Fault, Pool, PoolError, SqlConnector
+from asyncpool.drivers import postgres
+from asyncpool.drivers.asyncpg import AsyncpgConnector
+from asyncpool.drivers.asyncpg.handle import AsyncpgHandle
+from asyncpool.handle import Dependent, Proxies
+from asyncpool.testing.shared_session import Guest, SharedSession
+
+_CONTROL = re.compile(
+    r"\s*(?:(?P<begin>begin|start\s+transaction)|(?P<commit>commit|end)|rollback|abort)\b"
+    r"(?!.*\b(?:to|prepared|chain)\b)(?P<modes>[a-z\s,]*)[;\s]*",
+    re.IGNORECASE | re.DOTALL,
+)
+# A savepoint that has written holds a lock on an id of its own, beside the transaction's.
+_HAS_WRITTEN = (
+    "SELECT pg_catalog.count(*) > 1 FROM pg_catalog.pg_locks "
+    "WHERE locktype = 'transactionid' AND pid = pg_catalog.pg_backend_pid()"
+)
+
+
+@asynccontextmanager
+async def stand_in(pool: Pool[Any]) -> AsyncIterator[tuple[Connector[Any], Config]]:
+    """Give a connector whose connections all live in one transaction of the pool."""
+    if isinstance(pool.connector, _SharingConnector):
+        raise PoolError("this pool is already inside rollback(), which does not nest on PostgreSQL")
+    config = pool.config
+    async with pool.acquire(label="rollback()") as conn:
+        pool.evict(conn)  # it stands for many sessions, and is not worth cleaning
+        session = SharedSession(conn._use(), config.acquire_timeout)
+        await session.start(pgbouncer=config.pgbouncer)
+        try:
+            # These have been applied to the real connection.
+            options = {"init": None, "connect_args": None, "reset": "transaction"}
+            yield _SharingConnector(session), config.changed(options)
+        finally:
+            await session.stop()
+
+
+class _Routed:
+    """One of the real connection's objects, whose queries wait for their guest's turn."""
+
+    def __init__(self, shared: SharedSession, guest: Guest, target: Any) -> None:
+        self._shared = shared
+        self._guest = guest
+        self._real = target
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._real, name)
+        is_query = inspect.ismethod(value) and inspect.iscoroutinefunction(inspect.unwrap(value))
+        return functools.partial(self._run, value) if is_query else value
+
+    def cursor(self, *args: Any, **options: Any) -> _Cursors:
+        if self._guest.transaction is None:
+            raise asyncpg.NoActiveSQLTransactionError(
+                "cursor cannot be created outside of a transaction"
+            )
+        return _Cursors(self._shared, self._guest, self._real.cursor(*args, **options))
+
+    async def _run(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._guest.texts += (text for text in args if isinstance(text, str) and "." in text)
+        return await self._shared.run(self._guest, lambda: method(*args, **kwargs))
+
+
+class _Connection(_Routed):
+    """What a borrower takes for an asyncpg connection."""
+
+    def __init__(self, shared: SharedSession) -> None:
+        super().__init__(shared, Guest(shared.baseline), shared.conn)
+
+    def end_lease(self) -> None:
+        self._shared.leave(self._guest)
+        self._guest = Guest(self._shared.baseline)
+
+    def is_in_transaction(self) -> bool:
+        return self._guest.transaction is not None
+
+    def transaction(
+        self, *, isolation: str | None = None, readonly: bool = False, deferrable: bool = False
+    ) -> _Transaction:
+        return _Transaction(self, readonly)
+
+    async def execute(self, query: str, *args: Any, timeout: float | None = None) -> Any:
+        control = _CONTROL.fullmatch(query)
+        if control is None:
+            return await self._run(self._real.execute, query, *args, timeout=timeout)
+        if control["begin"]:
+            if not self.is_in_transaction():
+                await self._shared.begin(self._guest, "only" in control["modes"].lower())
+            return "BEGIN"
+        if self.is_in_transaction():
+            return await self._shared.end(self._guest, commit=bool(control["commit"]))
+        return "COMMIT" if control["commit"] else "ROLLBACK"
+
+    async def prepare(self, query: str, **options: Any) -> _Routed:
+        statement = await self._run(self._real.prepare, query, **options)
+        return _Routed(self._shared, self._guest, statement)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("_shared", "_guest", "_real"):  # the driver's own state is not a borrower's
+            super().__setattr__(name, value)
+
+    def terminate(self) -> None:
+        self.end_lease()
+
+
+class _Cursors(_Routed):
+    """What `cursor` returns, to be awaited or iterated."""
+
+    def __await__(self) -> Any:
+        cursor = yield from self._run(lambda: self._real).__await__()
+        return _Routed(self._shared, self._guest, cursor)
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        rows = aiter(self._real)
+        while (row := await self._run(anext, rows, None)) is not None:
+            yield row
+
+
+class _Transaction:
+    """asyncpg's `Transaction`, in statements that `_Connection.execute` understands."""
+
+    def __init__(self, conn: _Connection, readonly: bool) -> None:
+        self._conn = conn
+        self._readonly = readonly
+        self._savepoint = ""
+
+    async def start(self) -> None:
+        if self._conn.is_in_transaction():
+            self._savepoint = f"SAVEPOINT asyncpool_{id(self)}"
+        await self._conn.execute(self._savepoint or "BEGIN" + " READ ONLY" * self._readonly)
+
+    async def commit(self) -> None:
+        await self._conn.execute(f"RELEASE {self._savepoint}" if self._savepoint else "COMMIT")
+
+    async def rollback(self) -> None:
+        await self._conn.execute("ROLLBACK" + (self._savepoint and f" TO {self._savepoint}"))
+
+    async def __aenter__(self) -> None:
+        await self.start()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        await (self.commit() if kind is None else self.rollback())
+
+
+class _Handle(AsyncpgHandle):
+    __slots__ = ()
+
+    async def prepare(self, query: str, **options: Any) -> Any:
+        return await super()._track(self._use().prepare(query, **options))
+
+    async def reset(self, *, timeout: float | None = None) -> None:
+        self._use().end_lease()
+
+    async def _track(self, operation: Awaitable[Any]) -> Any:
+        # The SQLAlchemy engine reaches past the connection's methods, but not past this.
+        try:
+            return await super()._track(self._use()._run(lambda: operation))
+        finally:
+            if inspect.iscoroutine(operation) and not operation.cr_suspended:
+                operation.close()  # it never got its turn
+
+
+class _SharingConnector(AsyncpgConnector):
+    """Keeps the real connector's type and its `fetch` family, and replaces the rest."""
+
+    proxies = Proxies(_Handle, {_Routed: Dependent, _Transaction: Dependent})
+
+    configure = SqlConnector.configure
+    host_count = Connector.host_count
+    needs_ping = Connector.needs_ping
+    ping = Connector.ping
+    set_baseline = Connector.set_baseline
+
+    def __init__(self, shared: SharedSession) -> None:
+        self._shared = shared
+
+    async def connect(self, **arguments: Any) -> Any:
+        return _Connection(self._shared)
+
+    async def close(self, conn: Any) -> None:
+        conn.end_lease()
+
+    def abort(self, conn: Any) -> None:
+        conn.end_lease()
+
+    def try_reset(self, conn: Any, whole_session: bool) -> bool:
+        conn.end_lease()
+        return True
+
+    async def rollback(self, conn: Any) -> None:
+        conn.end_lease()
+
+    reset = rollback
+
+    def classify(self, conn: Any, error: BaseException) -> Fault:
+        return Fault.NONE
+
+    def in_transaction(self, conn: Any) -> bool:
+        return bool(conn.is_in_transaction())
+
+    async def has_uncommitted_writes(self, conn: Any) -> bool:
+        try:
+            return bool(await conn.fetchval(_HAS_WRITTEN))
+        except asyncpg.InFailedSQLTransactionError:
+            return True
+
+    async def begin(
+        self, conn: Any, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
+    ) -> None:
+        await conn.transaction(readonly=readonly).start()
+        if settings:
+            sql, values = postgres.local_settings(settings)
+            await conn.execute(sql, *values)
+
+    async def commit(self, conn: Any) -> None:
+        if await conn.execute("COMMIT") != "COMMIT":
+            raise postgres.aborted_transaction()
