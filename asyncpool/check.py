@@ -67,15 +67,15 @@ async def check(url: str | None, timeout: float) -> Report:
     try:
         async with asyncio.timeout(timeout) as deadline:
             async with pool:
-                return await _timings(pool) | await describe(pool, config)
+                report = {"connect": f"{pool.stats().connect_time * 1000:.1f} ms"}
+                return report | await describe(pool, config)
     except TimeoutError:
         if deadline.expired():
             raise TimeoutError(f"no answer within {timeout:g} s") from None
         raise
 
 
-async def _timings(pool: Pool[Any]) -> Report:
-    connect_time = pool.stats().connect_time
+async def _round_trip(pool: Pool[Any]) -> str:
     trips = []
     lease = pool.acquire()
     async with lease:
@@ -83,10 +83,7 @@ async def _timings(pool: Pool[Any]) -> Report:
             began = time.perf_counter()
             await lease.call(pool.connector.ping)
             trips.append(time.perf_counter() - began)
-    return {
-        "connect": f"{connect_time * 1000:.1f} ms",
-        "round trip": f"{statistics.median(trips) * 1000:.2f} ms",
-    }
+    return f"{statistics.median(trips) * 1000:.2f} ms"
 
 
 async def _postgres(pool: Pool[Any], config: Config) -> Report:
@@ -102,6 +99,7 @@ async def _postgres(pool: Pool[Any], config: Config) -> Report:
         if f"limit of {scope}" in facts
     ]
     return {
+        "round trip": await _round_trip(pool),
         "server": f"PostgreSQL {facts['server_version'].split()[0]}, {role}",
         "TLS": facts.get("tls", "off") + (" (behind PgBouncer)" if config.pgbouncer else ""),
         "connections": _connections(limits, config),
@@ -119,6 +117,7 @@ async def _mysql(pool: Pool[Any], config: Config) -> Report:
     if int(facts["max_user_connections"]) > 0:
         limits.append(f"at most {facts['max_user_connections']} for this user")
     return {
+        "round trip": await _round_trip(pool),
         "server": f"{'MariaDB' if 'MariaDB' in build else 'MySQL'} {version}, {role}",
         "TLS": f"{facts['Ssl_version']}, {facts['Ssl_cipher']}" if facts["Ssl_cipher"] else "off",
         "connections": _connections(limits, config),
