@@ -59,14 +59,15 @@ def setup(
     app[key] = pool
 
     async def run(app: web.Application) -> AsyncIterator[None]:
+        if not app.middlewares.frozen:  # more may have been added since
+            _surround_middleware(app)
         async with pool:
             yield
 
     app.cleanup_ctx.insert(0, run)  # the app's own contexts may use the pool
     if _LOG not in app:
         app[_LOG] = RefusalLog()
-        app.middlewares.insert(0, _end_with_response)
-        app.middlewares.append(_end_with_error)
+        _surround_middleware(app)
         app.on_response_prepare.append(_end_before_headers)
     if health_path is not None:
         check = HealthCheck(pool)
@@ -131,11 +132,12 @@ class _Label:
 class _Leases:
     """One request's leases."""
 
-    __slots__ = ("held", "_has_ended", "_failure", "_one_at_a_time")
+    __slots__ = ("held", "is_settled", "_has_ended", "_failure", "_one_at_a_time")
 
     def __init__(self) -> None:
         self.held: dict[Pool[Any], RequestLease[Any]] = {}
         self._has_ended = False
+        self.is_settled = False  # all have ended, and no commit failed
         self._failure: BaseException | None = None
         self._one_at_a_time = asyncio.Lock()  # a handler's child tasks may ask together
 
@@ -178,6 +180,7 @@ class _Leases:
                 await self.held.popitem()[1].end(succeeded and self._failure is None)
             except BaseException as error:
                 self._failure = error
+        self.is_settled = self._failure is None
         if succeeded and self._failure is not None:
             raise self._failure
 
@@ -193,6 +196,11 @@ def _leases_of(request: web.Request) -> _Leases:
         raise ConfigError(
             "this request did not pass through the middleware of setup(app, pool)"
         ) from None
+
+
+def _surround_middleware(app: web.Application) -> None:
+    theirs = [m for m in app.middlewares if m not in (_end_with_response, _end_with_error)]
+    app.middlewares[:] = [_end_with_response, *theirs, _end_with_error]
 
 
 def _is_redirect(error: BaseException) -> bool:
@@ -238,7 +246,7 @@ async def _end_with_error(request: web.Request, handler: Handler) -> web.StreamR
 async def _end_before_headers(request: web.Request, response: web.StreamResponse) -> None:
     """For a handler that calls `prepare` itself."""
     leases = request.get(_LEASES)
-    if leases is None:
+    if leases is None or leases.is_settled:
         return
     try:
         await leases.end(response.status < FIRST_ERROR_STATUS)

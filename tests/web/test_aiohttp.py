@@ -6,7 +6,7 @@ import inspect
 
 import aiohttp
 import pytest
-from aiohttp import web
+from aiohttp import test_utils, web
 
 import asyncpool
 from asyncpool.integrations.aiohttp import POOL, connection, setup, transaction
@@ -103,7 +103,9 @@ async def test_an_error_that_middleware_turns_into_a_page_commits_nothing(pool):
         await (await transaction(request)).execute(insert(1))
         raise ZeroDivisionError
 
-    async with serving(app_with(pool, write, middlewares=[apologise])) as client:
+    app = app_with(pool, write)
+    app.middlewares.append(apologise)
+    async with test_utils.TestClient(test_utils.TestServer(app)) as client:
         assert await get(client, "/") == (200, "sorry")
         assert await saved(pool) == []
 

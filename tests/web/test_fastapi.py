@@ -268,6 +268,18 @@ async def test_a_pooled_stream_borrows_after_the_request_and_before_the_headers(
 
 
 @on_sqlite
+async def test_a_handler_that_drops_a_handle_loses_no_slot(app, pool, caplog):
+    @app.get("/")
+    async def forgetful():
+        await pool.acquire()
+
+    async with serving(app) as client:
+        assert [(await client.get("/")).status_code for _ in range(3)] == [200] * 3
+        await eventually(lambda: pool.stats().in_use == 0)
+    assert f"borrowed at test_fastapi.py:{inspect.getsourcelines(forgetful)[1] + 2}" in caplog.text
+
+
+@on_sqlite
 async def test_holders_show_the_route_and_the_line_awaited(app, pool):
     sub_app, may_end = FastAPI(), asyncio.Event()
     app.mount("/v2", sub_app)

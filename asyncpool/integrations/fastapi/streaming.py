@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping
+from contextlib import AsyncExitStack
 from sys import _getframe
 from typing import Any
 
 from starlette.background import BackgroundTask
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from asyncpool import ConfigError, Lease, Pool, SqlConnector, Transaction
 from asyncpool.connector import Conn
@@ -66,10 +67,16 @@ class PooledStream(StreamingResponse):
         if self.body_iterator is not self._no_body:  # FastAPI replaces it to answer HEAD
             await super().stream_response(send)
             return
-        async with self._block as conn:
+        async with AsyncExitStack() as borrowed:
+            conn = await borrowed.enter_async_context(self._block)
             self.body_iterator = chunks = self._generate(conn)
-            try:
-                await super().stream_response(send)
-            finally:
-                if isinstance(chunks, AsyncGenerator):
-                    await chunks.aclose()
+            if isinstance(chunks, AsyncGenerator):
+                borrowed.push_async_callback(chunks.aclose)
+
+            async def release_before_the_end(message: Message) -> None:
+                # After the end, the server reports a disconnect, which would cancel the commit.
+                if message.get("more_body") is False:
+                    await borrowed.aclose()
+                await send(message)
+
+            await super().stream_response(release_before_the_end)
