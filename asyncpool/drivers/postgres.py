@@ -22,6 +22,14 @@ UNKNOWN_PREPARED_STATEMENT = "26000"
 
 #: Gives a row if the open transaction has written anything.
 WRITES_QUERY = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NOT NULL"
+#: Gives a row if a function may run PREPARE, which the server would not report.
+PREPARING_FUNCTIONS_QUERY = (
+    "SELECT FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prosrc ~* "
+    "'[[:<:]]prepare[[:space:]]+(''|[^[:space:];(]+([[:space:]]*[(][^;]*[)])?[[:space:]]+as[[:>:]])'"
+    " LIMIT 1"
+)
+#: Starts a reset, whatever isolation level the borrower made the default.
+BEGIN_RESET = "BEGIN ISOLATION LEVEL READ COMMITTED"
 PREPARED_QUERY = "SELECT name, from_sql FROM pg_catalog.pg_prepared_statement()"
 
 # PgBouncer carries these from one server connection to the next, if they are set at start-up.

@@ -1,6 +1,7 @@
 """The reset that rides ahead of the next borrower, on a real server."""
 
 import asyncio
+import contextlib
 import io
 
 import asyncpg
@@ -277,3 +278,85 @@ async def test_reported_settings_are_the_baseline_before_the_first_query(postgre
         await pool.execute("set application_name = 'last borrower'")
         async with pool.acquire() as conn:
             assert conn.get_settings().application_name == "base"
+
+
+async def test_a_batch_that_times_out_while_held_back_is_not_torn(postgres, postgres_url, relay):
+    link = relay(postgres_url)
+    async with pool_of_one(link.url) as pool:
+        await pool.execute("create table wide (filler text)")
+        rows = [("x" * 2000,)] * 200
+        async with pool.acquire() as conn:
+            await conn.executemany("insert into wide values ($1)", [])
+            await conn.execute("select 1")
+            wire = conn.session.wire
+        link.black_hole_existing()
+        wire.stop_timer()
+        wire._flush(wire._resets_deferred)
+        async with pool.acquire() as conn:
+            asyncio.get_running_loop().call_later(0.05, link.restore)
+            with contextlib.suppress(TimeoutError):
+                await conn.executemany("insert into wide values ($1)", rows, timeout=0.05)
+        assert await pool.fetchval("select count(*) from wide") in (0, len(rows))
+
+
+async def test_a_wipe_in_the_very_first_lease_does_not_fail_the_next(postgres_url):
+    async with pool_of_one(postgres_url) as pool:
+        await pool.execute(SCHEMA)
+        await pool.expire_connections()
+        async with pool.acquire() as conn:
+            await conn.fetchval(TENANT)
+            await conn.execute("select dirty(true)")
+        assert await pool.fetchval(TENANT) == "base"
+
+
+@pytest.mark.parametrize("made", ["before", "through"])
+async def test_a_prepare_inside_a_function_does_not_fail_the_next(postgres_url, made):
+    async with pool_of_one(postgres_url) as pool:
+        await pool.execute(
+            "create function prep() returns int language plpgsql"
+            " as $$ begin execute 'PREPARE mine(int) AS select $1'; return 1; end $$"
+        )
+        if made == "before":
+            await pool.close()
+            await pool.open()
+        assert [await pool.fetchval("select prep()") for _ in range(3)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("pipelining", [True, False])
+async def test_the_reset_ignores_the_last_borrowers_isolation(postgres_url, pipelining):
+    other = await asyncpg.connect(postgres_url)
+    await other.execute("begin isolation level serializable; select 1")
+    async with pool_of_one(postgres_url, pipelining=pipelining) as pool:
+        await pool.execute(
+            "set session characteristics as transaction"
+            " isolation level serializable, read only, deferrable"
+        )
+        assert await pool.fetchval("show transaction_isolation") == "read committed"
+        assert pool.stats().connects == 1
+    await other.close()
+
+
+async def test_leases_that_send_nothing_do_not_put_off_the_reset(postgres, postgres_url):
+    async with pool_of_one(postgres_url) as pool:
+        pid = await pool.fetchval("select pg_backend_pid() from pg_advisory_lock(7)")
+
+        async def is_free():
+            for _ in range(30):
+                async with pool.acquire() as conn:
+                    conn.is_in_transaction()
+                await asyncio.sleep(0.001)
+            return not postgres.sql("select from pg_locks where pid = %s", [pid])
+
+        await eventually(is_free)
+
+
+@pytest.mark.parametrize("how", ["session", "transaction"])
+async def test_a_cached_statement_keeps_no_borrowers_time_zone(postgres_url, how):
+    query = "select extract(epoch from '1970-01-01 00:00'::timestamptz)"
+    async with pool_of_one(postgres_url, settings={"timezone": "UTC"}) as pool:
+        local = {"TimeZone": "Asia/Tokyo"} if how == "transaction" else None
+        async with pool.transaction(settings=local) as conn:
+            if local is None:
+                await conn.execute("set timezone = 'Asia/Tokyo'")
+            assert await conn.fetchval(query) == -9 * 3600
+        assert await pool.fetchval(query) == 0

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from asyncpool.drivers.asyncpg import wire as wire_module
 from asyncpool.drivers.asyncpg.wire import Wire, frame, statement
+from asyncpool.drivers.postgres import BEGIN_RESET
 
 RESET = ["RESET ALL", "CLOSE ALL"]
-WHOLE_RESET = ["BEGIN", *RESET, "COMMIT"]
+WHOLE_RESET = [BEGIN_RESET, *RESET, "COMMIT"]
 READY = frame(b"Z", b"I")
 ERROR = frame(b"E", b"SERROR\0VERROR\0C26000\0Mgone\0\0")
 # Their payloads look like the frames that the wire counts.
@@ -80,7 +81,7 @@ class Server:
                 self.ran.append("failed")
                 self.output += ERROR
                 return
-        self.ran.append(sql)
+        self.ran += [] if "statement_timeout" in sql else [sql]
         self.output += frame(b"C", sql.encode() + b"\0")
 
 

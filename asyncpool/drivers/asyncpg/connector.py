@@ -14,7 +14,7 @@ from asyncpool.connector import Fault, SqlConnector
 from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg.dialer import Dialer
 from asyncpool.drivers.asyncpg.handle import PROXIES, ConnectionReleased
-from asyncpool.drivers.asyncpg.session import Session
+from asyncpool.drivers.asyncpg.session import LITERAL_SETTINGS, Session
 from asyncpool.drivers.asyncpg.wire import Wire, statement
 from asyncpool.drivers.sockets import has_input
 from asyncpool.errors import ConfigError, PoolError
@@ -22,6 +22,7 @@ from asyncpool.errors import ConfigError, PoolError
 # The wire leans on asyncpg's internals and the server's ways. Others get the awaited reset.
 _FAMILIAR_ASYNCPG = ("0.32.",)
 _FAMILIAR_SERVERS = range(14, 19)
+_LITERAL_SETTINGS = frozenset(map(str.lower, LITERAL_SETTINGS))
 
 
 class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
@@ -36,6 +37,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         self._dialer = Dialer(url, connect=connect)
         self.pool_options = self._dialer.pool_options
         self._sessions: set[Session] = set()
+        self._functions_prepare = False
         self._last_arguments: Mapping[str, Any] = {}
 
     def configure(self, config: Config) -> None:
@@ -92,15 +94,27 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
             texts = None if config.init is None else session.init_texts
             session.baseline = await postgres.survey(session.fetch, config.settings, texts)
             statements = session.baseline.reset_statements()
-            session.reset_sql = "; ".join(statements)
+            session.reset_sql = "; ".join((postgres.BEGIN_RESET, *statements, "COMMIT"))
+            if config.init is not None and config.reset == "session":
+                await session.run(session.reset_sql)  # shows now if the baseline cannot be restored
             if config.pipelining and _can_pipeline(conn, session.baseline):
                 wire = Wire(conn._protocol, conn._transport, statements, session.forget_statements)
                 wire.install()
                 session.wire = wire
+                if config.reset == "session":
+                    await self._ready_for_quick_resets(session, wire)
         session.init_texts = []
         session.mark_baseline()
         session.born_writable = not session.is_read_only
         session.condemned_from = self._write_access.condemned_from(session.born_writable)
+
+    async def _ready_for_quick_resets(self, session: Session, wire: Wire) -> None:
+        # This prepares the reset's statements. While a borrower runs they must exist, as their
+        # loss is the only sign of a DEALLOCATE ALL inside a function.
+        wire.is_prepared = False
+        wire.defer_reset()
+        self._functions_prepare = await session.gives_row(postgres.PREPARING_FUNCTIONS_QUERY)
+        wire.prepared_in_doubt = False
 
     async def close(self, conn: Any) -> None:
         try:
@@ -130,6 +144,8 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         session: Session = conn.session
         if session.has_listeners:
             session.drop_listeners()
+        if session.has_own_literals:
+            session.forget_own_literals()
         protocol, wire = conn._protocol, session.wire
         if session.needs_plain_reset or conn._top_xact is not None or protocol is None:
             return False
@@ -142,7 +158,12 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         if whole_session:
             # asyncpg would encode the next borrower's arguments before hearing of the reset.
             wrong_encoding = session.server.get_text_codec() is not session.encoding
-            if wrong_encoding or wire.prepared_in_doubt or session.codecs:
+            if (
+                wrong_encoding
+                or wire.prepared_in_doubt
+                or self._functions_prepare
+                or session.codecs
+            ):
                 return False
             wire.defer_reset()
         return True
@@ -150,6 +171,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
     async def rollback(self, conn: Any) -> None:
         session: Session = conn.session
         session.drop_listeners()
+        session.forget_own_literals()
         conn._check_open()
         await conn._protocol._wait_for_cancellation()
         conn._check_open()
@@ -174,7 +196,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
             raise RuntimeError("the borrower changed the locks, cursors or temp objects of init")
         await session.restore_codecs()
         if session.wire is not None and session.wire.prepared_in_doubt:
-            session.wire.prepared_in_doubt = session.wire.is_prepared = False
+            await self._ready_for_quick_resets(session, session.wire)
         self._check_write_access(session)
 
     def _check_write_access(self, session: Session) -> None:
@@ -233,6 +255,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
             modes = postgres.transaction_modes(readonly, isolation)
             opening.append(statement(f"SET TRANSACTION {modes}"))
         if settings:
+            session.has_own_literals |= not _LITERAL_SETTINGS.isdisjoint(values)
             encoding = session.server.get_text_codec().name
             opening.append(statement(sql, [value.encode(encoding) for value in values]))
         wire.defer_begin(opening)
@@ -271,5 +294,5 @@ def _can_pipeline(conn: Any, baseline: postgres.Baseline) -> bool:
         asyncpg.__version__.startswith(_FAMILIAR_ASYNCPG)
         and conn.get_server_version().major in _FAMILIAR_SERVERS
         and conn.get_server_pid() == baseline.backend_pid  # a proxy makes up its own
-        and not baseline.fixtures  # checking on those takes an answer
+        and not (baseline.fixtures or baseline.prepared)  # checking on those takes an answer
     )

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import asyncpg
 from asyncpg.connresource import ConnectionResource
+from asyncpg.prepared_stmt import PreparedStatement
 from asyncpg.transaction import Transaction
 
 from asyncpool import errors
+from asyncpool.drivers.asyncpg.batch import run_batch
 from asyncpool.handle import Dependent, Handle, Proxies
 
 # A real base class is the only thing that satisfies isinstance(conn, asyncpg.Connection).
@@ -43,16 +46,6 @@ def _query(name: str) -> Callable[..., Any]:
     return method
 
 
-def _batch(name: str) -> Callable[..., Any]:
-    @functools.wraps(getattr(asyncpg.Connection, name))
-    async def method(self: AsyncpgHandle, /, *args: Any, **kwargs: Any) -> Any:
-        # If it knows of no transaction, asyncpg ends a failed batch with a ROLLBACK of its own.
-        await self._track(self._use().session.finish_begin())
-        return await self._track(getattr(self._use(), name)(*args, **kwargs))
-
-    return method
-
-
 def _changes_listeners(name: str) -> Callable[..., Any]:
     def method(self: AsyncpgHandle, *args: Any, **kwargs: Any) -> Any:
         conn = self._use()
@@ -71,8 +64,8 @@ class AsyncpgHandle(Handle, _ConnectionProxy):  # type: ignore[misc]
     fetch = _query("fetch")
     fetchrow = _query("fetchrow")
     fetchval = _query("fetchval")
-    executemany = _batch("executemany")
-    fetchmany = _batch("fetchmany")
+    executemany = _query("executemany")
+    fetchmany = _query("fetchmany")
     add_log_listener = _changes_listeners("add_log_listener")
     remove_log_listener = _changes_listeners("remove_log_listener")
     add_termination_listener = _changes_listeners("add_termination_listener")
@@ -97,7 +90,6 @@ class AsyncpgHandle(Handle, _ConnectionProxy):  # type: ignore[misc]
         await self._track(conn.reset(timeout=timeout))
 
     async def prepare(self, query: str, *, name: str | None = None, **options: Any) -> Any:
-        await self._track(self._use().session.finish_begin())  # the statement may run a batch
         conn = self._use()
         # asyncpg sends no Sync after preparing, which leaves a transaction open on the server.
         conn.session.needs_plain_reset |= bool(name) or conn.session.wire is None
@@ -126,25 +118,46 @@ class AsyncpgHandle(Handle, _ConnectionProxy):  # type: ignore[misc]
             conn.terminate()
 
 
+class AsyncpgStatement(Dependent):
+    __slots__ = ()
+
+    async def executemany(self, args: Any, **options: Any) -> None:
+        await self._batch("executemany", args, options)
+
+    async def fetchmany(self, args: Any, **options: Any) -> Any:
+        return await self._batch("fetchmany", args, options)
+
+    async def _batch(self, name: str, rows: Any, options: dict[str, Any]) -> Any:
+        await self._track(self._use()._connection.session.finish_begin())
+        start = functools.partial(getattr(self._use(), name), **options)
+        return await self._track(run_batch(self._lease.conn, start, rows))
+
+
 class AsyncpgTransaction(Dependent):
     __slots__ = ()
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: Any) -> None:
-        if kind is not None and self._lease.conn is None:
+        conn = self._lease.conn
+        if kind is not None and conn is None:
             return  # the pool has rolled back, and the error on its way is the one that matters
-        session = self._lease.conn and self._lease.conn.session
-        is_cancelled = kind is asyncio.CancelledError
-        if is_cancelled:
-            # The timeout that cancelled this task has been spent, and will not end the rollback.
-            session.abort_unless(lambda: False)
+        ending = self._track(self._use().__aexit__(kind, *details))
+        if kind is not asyncio.CancelledError:
+            await ending
+            return
+        # The timeout that cancelled this task has been spent, and will not end the rollback.
+        timer = asyncio.get_running_loop().call_later(conn.session.cancel_limit, conn.terminate)
         try:
-            await self._track(self._use().__aexit__(kind, *details))
-        except Exception:
-            if not is_cancelled:
-                raise
+            with contextlib.suppress(Exception):  # or it would replace the cancellation
+                await ending
         finally:
-            if is_cancelled and not self._target._connection._cancellations:
-                session.stop_timer()
+            timer.cancel()
 
 
-PROXIES = Proxies(AsyncpgHandle, {Transaction: AsyncpgTransaction, ConnectionResource: Dependent})
+PROXIES = Proxies(
+    AsyncpgHandle,
+    {
+        Transaction: AsyncpgTransaction,
+        PreparedStatement: AsyncpgStatement,
+        ConnectionResource: Dependent,
+    },
+)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import re
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import Context
 from typing import Any
@@ -11,11 +12,16 @@ from typing import Any
 import asyncpg
 
 from asyncpool.drivers import postgres
+from asyncpool.drivers.asyncpg.batch import run_batch
 from asyncpool.drivers.asyncpg.wire import Wire, frame
 
+_QUOTE = re.compile(r"'|\$\w*\$")
 _LISTENER_SETS = ("_log_listeners", "_termination_listeners", "_query_loggers")
 _REPORTED_SETTINGS = """application_name DateStyle default_transaction_read_only IntervalStyle
     is_superuser search_path session_authorization standard_conforming_strings TimeZone"""
+
+# A statement's literals are read once, when it is prepared, and these decide how.
+LITERAL_SETTINGS = ("TimeZone", "DateStyle", "IntervalStyle", "standard_conforming_strings")
 
 Codecs = dict[tuple[str, str], Callable[[], Awaitable[None]]]
 
@@ -44,8 +50,11 @@ class Session:
         self.listening_handle: object = None
         self.codecs: Codecs = {}  # for each type, the last call that set its codec
         self.named_statements: list[Any] = []
+        self.has_own_literals = False
+        self.statements_with_own_literals: set[str] = set()
+        self._base_literals = self._literal_settings()
 
-        self._cancel_limit = cancel_limit
+        self.cancel_limit = cancel_limit
         self._cancel_timer: asyncio.TimerHandle | None = None
         # The class is changed, not passed to connect(), which a user's own function may ignore.
         conn.__class__ = _pooled(conn.__class__)
@@ -57,6 +66,7 @@ class Session:
     def mark_baseline(self) -> None:
         conn = self.conn
         self.encoding = self.server.get_text_codec()
+        self._base_literals = self._literal_settings()
         self._base_codecs, self.codecs = self.codecs, {}
         self._base_channels = {name: set(calls) for name, calls in conn._listeners.items()}
         self._base_listeners = {name: set(getattr(conn, name)) for name in _LISTENER_SETS}
@@ -87,7 +97,7 @@ class Session:
         return rows
 
     async def finish_begin(self) -> None:
-        """Send a deferred BEGIN, for an operation in which asyncpg must know of it."""
+        """Send a deferred BEGIN. Unaware of it, asyncpg would end a failed batch with ROLLBACK."""
         if self.conn.is_in_transaction() and not self.conn._protocol.is_in_transaction():
             await self.run("SHOW transaction_isolation")  # takes no snapshot
 
@@ -114,6 +124,23 @@ class Session:
         states = self.conn._stmt_cache.iter_statements()
         return {state.name: state.query for state in states if not state.closed}
 
+    def note_statement(self, name: str) -> None:
+        if self.has_own_literals or self._literal_settings() != self._base_literals:
+            self.has_own_literals = True
+            self.statements_with_own_literals.add(name)
+
+    def forget_own_literals(self) -> None:
+        """Uncache the statements whose literals were read in the borrower's own time zone."""
+        for state in list(self.conn._stmt_cache.iter_statements()):
+            if state.name in self.statements_with_own_literals and _QUOTE.search(state.query):
+                state.mark_closed()
+                self.conn._maybe_gc_stmt(state)
+        self.has_own_literals = False
+        self.statements_with_own_literals.clear()
+
+    def _literal_settings(self) -> list[str | None]:
+        return [getattr(self.server, name, None) for name in LITERAL_SETTINGS]
+
     def forget_statements(self) -> dict[bytes, bytes]:
         known = {name.encode(): sql.encode() for name, sql in self.cached_statements().items()}
         self.conn._drop_local_statement_cache()
@@ -135,16 +162,16 @@ class Session:
             if (from_sql or name in named) and name not in self.baseline.prepared:
                 await self.run(f"DEALLOCATE {postgres.identifier(name)}")
 
-    def abort_unless(self, settled: Callable[[], bool]) -> None:
-        """Bound a wait that asyncpg would keep up for ever on a silent network."""
+    def watch_cancel(self) -> None:
+        """Bound the wait for a cancel, which asyncpg would keep up for ever on a silent network."""
 
         def check() -> None:
-            if not self.conn.is_closed() and not settled():
+            if self.conn._cancellations:
                 self.conn.terminate()
 
         self.stop_timer()
         loop = asyncio.get_running_loop()
-        self._cancel_timer = loop.call_later(self._cancel_limit, check, context=Context())
+        self._cancel_timer = loop.call_later(self.cancel_limit, check, context=Context())
 
     def stop_timer(self) -> None:
         if self._cancel_timer is not None:
@@ -179,7 +206,18 @@ def _pooled(base: Any) -> type:
 
         def _cancel_current_command(self, *args: object) -> None:
             super()._cancel_current_command(*args)
-            self.session.abort_unless(lambda: not self._protocol._is_cancelling())
+            self.session.watch_cancel()
+
+        def _get_unique_id(self, prefix: str) -> Any:
+            name = super()._get_unique_id(prefix)
+            if prefix == "stmt":
+                self.session.note_statement(name)
+            return name
+
+        async def _executemany(self, query: str, rows: Any, *args: Any, **kwargs: Any) -> Any:
+            await self.session.finish_begin()
+            run = super()._executemany
+            return await run_batch(self, lambda rows: run(query, rows, *args, **kwargs), rows)
 
     def recording(method: str) -> Callable[..., Awaitable[None]]:
         async def change_codec(self: Any, typename: str, **options: Any) -> None:

@@ -27,11 +27,16 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
 from typing import Any, NoReturn
 
+from asyncpool.drivers.postgres import BEGIN_RESET
+
 _FLUSH_AFTER = 0.01
 _ATTEMPTS = 3
 _READY_AND_IDLE = b"Z\0\0\0\5I"
-# The server's own report that a statement may have made or dropped prepared statements.
-_find_prepared_tag = re.compile(rb"C\0\0\0.(?:PREPARE|DEALLOCATE|DISCARD|DO\0|CALL\0)", re.S).search
+# The server's own report that a statement may have made or dropped prepared statements, or
+# made a function that will.
+_find_prepared_tag = re.compile(
+    rb"C\0\0\0.(?:PREPARE|DEALLOCATE|DISCARD|DO\0|CREATE (?:FUNC|PROC))", re.S
+).search
 _LONGEST_TAG, _LONGEST_SEARCH = 32, 2048
 
 
@@ -58,6 +63,7 @@ def statement(sql: str, arguments: Sequence[bytes] = ()) -> bytes:
 
 _SYNC = frame(b"S")
 _BEGIN = statement("BEGIN")
+_NO_TIMEOUT = statement("SET LOCAL statement_timeout = 0")
 _RECOVER = _SYNC + statement("ROLLBACK")
 
 
@@ -86,7 +92,7 @@ class Wire(asyncio.BufferedProtocol):
         self.pause_reading = transport.pause_reading
         self.resume_reading = transport.resume_reading
 
-        self._reset_sql = ("BEGIN", *reset, "COMMIT")
+        self._reset_sql = (BEGIN_RESET, *reset, "COMMIT")
         self._reset = b"".join(_execute(b"asyncpool_%d" % n) for n in range(len(self._reset_sql)))
         self._usual_reply = b"?"  # to a whole reset; learned from one, to skip the next at once
         self.is_prepared = False
@@ -133,8 +139,8 @@ class Wire(asyncio.BufferedProtocol):
 
     def defer_reset(self) -> None:
         """Reset the session before it does anything else. The wire must be quiet."""
+        self._resets_deferred += not self.reset_due
         self.reset_due = True
-        self._resets_deferred += 1
         if self._timer is None:
             self._flush_later()
 
@@ -204,8 +210,14 @@ class Wire(asyncio.BufferedProtocol):
         if self.is_prepared:
             return self._reset + b"".join(opening) if opening else self._reset
         self.is_prepared = True
-        names = ((b"asyncpool_%d" % n, sql.encode()) for n, sql in enumerate(self._reset_sql))
-        return b"".join((*(_parse(name, sql) for name, sql in names), self._reset, *opening))
+        # Each is parsed only when its turn comes, as parsing can take a snapshot.
+        steps = [
+            _parse(b"asyncpool_%d" % n, sql.encode()) + _execute(b"asyncpool_%d" % n)
+            for n, sql in enumerate(self._reset_sql)
+        ]
+        steps.insert(2, _NO_TIMEOUT)  # after RESET ALL, in case a timeout failed the last attempt
+        self._owed += 1
+        return b"".join((*steps, *opening))
 
     def _flush_later(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(
@@ -263,26 +275,24 @@ class Wire(asyncio.BufferedProtocol):
 
     def _unless_cancelled(self, requests: list[bytes]) -> list[bytes]:
         # A cancelled request that has not run never should. asyncpg only awaits a ReadyForQuery.
-        return [_SYNC] if requests and self._protocol._is_cancelling() else requests
+        # Not so the start of a batch: the rest of it would follow, and commit alone.
+        is_whole = requests and (requests[0].startswith(b"Q") or requests[-1].endswith(_SYNC))
+        return [_SYNC] if is_whole and self._protocol._is_cancelling() else requests
 
     def _on_error(self, error: bytes) -> bytes:
         """Deal with an error in the prelude. Returns it if asyncpg is to see it."""
-        if b"\0VERROR\0" not in error or self._protocol.is_closed():
+        self._failures += 1
+        is_fatal = b"\0VERROR\0" not in error
+        if is_fatal or self._failures >= _ATTEMPTS or self._protocol.is_closed():
             self._owed, self._sync_owed = 0, False
-            self._behind = []
-            self._protocol.data_received(error)
-            self._transport.abort()  # FATAL: the server is hanging up
-            return b""
+            self._transport.abort()
+            return error  # asyncpg gives it as the reason why the connection closed
         if self._owed < len(self._sent[1]):
             # The borrower's own settings are at fault, and have aborted its transaction.
             self._owed = 0
             if self._behind[0].startswith(b"Q"):
                 self._transport.write(_SYNC)  # a simple query brings none, and was skipped
             return error
-        self._failures += 1
-        if self._failures >= _ATTEMPTS:
-            self._transport.abort()
-            return b""
 
         # The usual cause is a DEALLOCATE ALL inside a function, which also took the statement
         # that the borrower is about to use.
@@ -293,7 +303,7 @@ class Wire(asyncio.BufferedProtocol):
             follows = [_SYNC]
         else:
             self._behind[0] = _with_parse(self._behind[0], known)
-            follows = self._unless_cancelled(self._behind)
+            follows = self._behind = self._unless_cancelled(self._behind)
         self._transport.write(b"".join((_RECOVER, self._prelude(), *follows)))
         self._owed += 1  # for the ROLLBACK
         return b""
