@@ -36,6 +36,7 @@ _NOT_SETTINGS = re.compile(
     r"|last_gtid|gtid_(seq_no|owned)|statement_id|pseudo_thread_id|(external|proxy)_user"
     r"|character_set_connection|(character_set|collation)_database|wsrep_gtid_seq_no"
 )
+AUTOCOMMIT_VARIABLE = "@@session.`autocommit`"
 _USER_VARIABLES = (
     "SELECT variable_name FROM information_schema.user_variables",
     "SELECT variable_name FROM performance_schema.user_variables_by_thread WHERE thread_id = "
@@ -52,6 +53,8 @@ class Baseline:
     database: str | None
     role: str | None  # as SQL; None on a server without roles
     variables: Mapping[str, str]  # as SQL, both
+    #: A condition that holds if a bare reset has left the database and the role as they should be.
+    is_in_place: str
 
 
 def check_settings(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -124,11 +127,15 @@ async def survey(
     role = await _role(fetch)
     if ran_init:
         await _refuse_fixtures(fetch)
+    parts = ["DATABASE()", "@@collation_database", *(["CURRENT_ROLE()"] if role else [])]
+    place = f"HEX(CONCAT_WS('/', {', '.join(f'QUOTE({part})' for part in parts)}))"
+    [[here]], _ = await fetch(f"SELECT {place}{ALL_ROWS}")
     wanted = await read_variables(fetch, names)
     await reset()
     bare = await read_variables(fetch, names)
     variables = {name: value for name, value in wanted.items() if value != bare[name]}
-    return Baseline(database, role, variables | {name: wanted[name] for name in pinned})
+    variables |= {name: wanted[name] for name in pinned}
+    return Baseline(database, role, variables, f"{place} = '{here}'")
 
 
 async def rows_written(fetch: Fetch) -> int | None:

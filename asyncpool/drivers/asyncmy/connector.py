@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
+import select
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from asyncpool.connector import Fault, SqlConnector
 from asyncpool.drivers.asyncmy import baseline
 from asyncpool.drivers.asyncmy.dialer import Dialer
 from asyncpool.drivers.asyncmy.handle import PROXIES, ConnectionReleased
+from asyncpool.drivers.asyncmy.reset import Reset, bare_reset
 from asyncpool.drivers.asyncmy.session import AUTOCOMMIT, IN_TRANSACTION, Session
 from asyncpool.drivers.postgres import Demoted, WriteAccess
 from asyncpool.drivers.sockets import has_input
@@ -26,6 +29,7 @@ from asyncpool.errors import ConfigError
 _DEAD = (2006, 2013, 1053, 1927, 3169, 4031)
 _OPTION_PREVENTS_STATEMENT, _READ_ONLY_MODE = 1290, 1836
 _READ_ONLY_QUERY = "SELECT @@global.read_only OR @@global.innodb_read_only" + baseline.ALL_ROWS
+_CAN_SEE_HANGUP = hasattr(select, "POLLRDHUP")
 _TRACK_TRANSACTIONS = "SET SESSION session_track_transaction_info = 'STATE'"
 # The server's report on a transaction: eight flags, of which the fifth is for a lock to write.
 _find_transaction_state = re.compile(rb"\x05\x09\x08[TI_][r_][R_][w_]([W_])").search
@@ -79,10 +83,12 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
             session.mark_baseline(None)
             return
         ran_init = self.config.init is not None or conn._init_command is not None
-        state = await baseline.survey(session.fetch, session.bare_reset, self._settings, ran_init)
+        wipe = functools.partial(bare_reset, conn)
+        state = await baseline.survey(session.fetch, wipe, self._settings, ran_init)
         await conn.query(baseline.set_statement(state.variables))
         session.mark_baseline(state)
         await self.reset(conn)
+        await session.prepare()
 
     async def close(self, conn: Any) -> None:
         session: Session = conn.session
@@ -111,9 +117,10 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         session: Session = conn.session
         if conn._stream_broken:
             return True
+        if session.reset is not None and session.reset.replies_owed:
+            return _has_hung_up(session.fileno)
         # A server that hangs up may say why first.
-        proto = conn._proto
-        return not session.is_behind and (proto.length > proto.pos or has_input(session.fileno))
+        return conn._proto.length > conn._proto.pos or has_input(session.fileno)
 
     def try_reset(self, conn: Any, whole_session: bool) -> bool:
         session: Session = conn.session
@@ -121,14 +128,15 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
             return False
         if not whole_session:
             return not (conn.server_status ^ session.clean_status) & (IN_TRANSACTION | AUTOCOMMIT)
-        # Rolling back may take long, and whether a database is selected takes an answer.
-        state = session.baseline
-        if conn.server_status & IN_TRANSACTION or state is None or not state.database:
-            return False
-        if not self.config.pipelining:
-            return False
-        session.send_reset()
+        reset = session.reset
+        if conn.server_status & IN_TRANSACTION or reset is None or not self._can_defer(reset):
+            return False  # a rollback may take long, so it is awaited under a deadline
+        session.send_reset(reset)
         return True
+
+    def _can_defer(self, reset: Reset) -> bool:
+        """Tell whether the next borrower may be left to read the replies to a reset."""
+        return self.config.pipelining and reset.always_works and _CAN_SEE_HANGUP
 
     def in_transaction(self, conn: Any) -> bool:
         session: Session = conn.session
@@ -142,14 +150,17 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         session: Session = conn.session
         had_work = session.may_have_work or not session.is_at_rest
         await session.drain()
-        if await session.has_lost_work():
+        if session.lost_at is not None and await session.has_lost_work():
             return True
         if not had_work:
             return False  # the one statement that may have begun a transaction failed
         # The server reports on a transaction only when that changes, as it does for UUID().
-        await conn.query("DO UUID()")
+        await conn.query("DO UUID(); ROLLBACK")
         state = _find_transaction_state(conn._result.message or b"")
-        if not conn.server_status & IN_TRANSACTION or (state and state[1] == b"_"):
+        was_open = conn.server_status & IN_TRANSACTION
+        await conn.next_result()
+        session.status_in_doubt = False
+        if not was_open or (state and state[1] == b"_"):
             return False
         before, session.rows_written = (
             session.rows_written,
@@ -160,14 +171,15 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
     async def rollback(self, conn: Any) -> None:
         session: Session = conn.session
         await session.drain()
-        if self.config.reset == "session" and session.baseline is not None:
+        if self.config.reset == "session":
             return  # the reset rolls back as well, and gets out of XA too
         if self.in_transaction(conn):
             await session.rollback()
-        charset = conn._charset
-        session.restore_client()
-        if conn._charset != charset:
-            await conn.set_charset(conn._charset)
+        if session.needs_care:
+            charset = conn._charset
+            session.restore_client()
+            if conn._charset != charset:
+                await conn.set_charset(conn._charset)
         if (conn.server_status ^ session.clean_status) & AUTOCOMMIT:
             await conn.autocommit(bool(session.clean_status & AUTOCOMMIT))
         if session.undo_settings:
@@ -178,20 +190,19 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
 
     async def reset(self, conn: Any) -> None:
         session: Session = conn.session
-        if session.baseline is None:
+        if session.reset is None:
             raise RuntimeError('this connection was made before reset became "session"')
-        await session.prepare()
-        session.send_reset()
-        await session.prepare()
-        if not session.baseline.database:
-            [[database]], _ = await session.fetch("SELECT DATABASE()" + baseline.ALL_ROWS)
-            if database is not None:
-                raise RuntimeError("the borrower selected a database, and MySQL cannot undo that")
+        must_wait = self.in_transaction(conn) or not self._can_defer(session.reset)
+        session.send_reset(session.reset)
+        if must_wait:
+            await session.prepare()
 
     def classify(self, conn: Any, error: BaseException) -> Fault:
         session: Session = conn.session
         if isinstance(error, Demoted):
             return Fault.FAILOVER
+        if session.is_given_up:
+            return Fault.INTERRUPTED
         code = error.args[0] if isinstance(error, errors.Error) and error.args else None
         if code in _DEAD or conn._stream_broken:
             return Fault.DEAD
@@ -235,6 +246,13 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
     async def fetchval(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
         _, rows = await conn.session.perform(_statement(conn, conn.cursor(Cursor), sql, args))
         return rows[0][0] if rows else None
+
+
+def _has_hung_up(fileno: int) -> bool:
+    """Tell whether the server has closed the socket, even behind input that is still unread."""
+    poller = select.poll()
+    poller.register(fileno, select.POLLRDHUP)
+    return bool(poller.poll(0))
 
 
 async def _is_read_only(session: Session) -> bool:

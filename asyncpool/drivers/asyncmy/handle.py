@@ -63,7 +63,10 @@ class AsyncmyHandle(Handle):
         return conn is not None and bool(conn.connected)
 
     def cursor(self, cursor: type | None = None) -> Any:
-        return self._guard(self._peek().cursor(cursor))
+        lease = self._lease
+        if lease.conn is None:
+            raise lease.released_error()
+        return self._guard(lease.conn.cursor(cursor))
 
     async def commit(self) -> None:
         session: Session = self._use().session
@@ -149,9 +152,11 @@ class BufferedCursor(_Closable):
                 await session.prepare()
             return await self._target.execute(query, args)
         except BaseException as error:
-            lease.saw(error)
-            if isinstance(error, Exception):
-                await session.failed(error)
+            try:
+                if isinstance(error, Exception):
+                    await session.failed(error)
+            finally:
+                lease.saw(error)
             raise
         finally:
             session.is_busy = False

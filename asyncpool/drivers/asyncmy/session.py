@@ -14,12 +14,11 @@ from asyncmy.constants import COMMAND, CR, SERVER_STATUS
 
 from asyncpool.drivers.asyncmy import baseline
 from asyncpool.drivers.asyncmy.baseline import ALL_ROWS, Baseline
+from asyncpool.drivers.asyncmy.reset import Reset, hang_up, packet
 from asyncpool.errors import UncommittedWork
 
 IN_TRANSACTION: int = SERVER_STATUS.SERVER_STATUS_IN_TRANS
 AUTOCOMMIT: int = SERVER_STATUS.SERVER_STATUS_AUTOCOMMIT
-_RESET_CONNECTION = 0x1F
-_OK = 0
 
 # Errors with which the server may roll back the whole transaction: deadlock, lock wait timeout,
 # a snapshot conflict, a full lock table, a failed commit, and their like in XA and clusters.
@@ -31,10 +30,6 @@ _C_ATTRIBUTES = (
     *("_encoding", "_cursor_cls", "_echo", "_query_callback", "_read_timeout"),
     "_stmt_cache_size",
 )
-
-
-def _packet(command: int, body: bytes = b"") -> bytes:
-    return (len(body) + 1).to_bytes(3, "little") + bytes((0, command)) + body
 
 
 class Session:
@@ -52,9 +47,10 @@ class Session:
 
         self.is_busy = False
         self.is_committing = False
+        self.is_given_up = False  # to be closed, once the server has been told to stop
         #: Whether `prepare` has something to do before the next operation.
         self.is_behind = False
-        self._replies_owed = 0  # to a reset that nobody waited for
+        self.reset: Reset | None = None  # unless the pool only rolls back
         self._settling: asyncio.Task[None] | None = None
 
         # Set by a borrower's doings.
@@ -87,21 +83,10 @@ class Session:
 
     def mark_baseline(self, state: Baseline | None) -> None:
         conn = self.conn
-        self.baseline = state
         self._attributes = dict(vars(conn))
         self._c_attributes = [(name, getattr(conn, name)) for name in _C_ATTRIBUTES]
         self.clean_status = conn.server_status
-        if state is not None:
-            # The role goes first, as the rest may need its rights.
-            steps = [(_RESET_CONNECTION, "")]
-            steps += [(COMMAND.COM_QUERY, f"SET ROLE {state.role}")] if state.role else []
-            steps += [(COMMAND.COM_INIT_DB, state.database)] if state.database else []
-            steps += [(COMMAND.COM_QUERY, baseline.set_statement(state.variables))]
-            self._reset = b"".join(
-                _packet(kind, text.encode(conn._encoding)) for kind, text in steps
-            )
-            self._reset_steps = len(steps)
-            self._usual_replies = b""
+        self.reset = None if state is None else Reset(conn, state)
 
     def restore_client(self) -> None:
         conn = self.conn
@@ -154,8 +139,8 @@ class Session:
         """Wait for what must be over before the next command."""
         if self._settling is not None:
             await self.settled()
-        if self._replies_owed:
-            await self._read_reset()
+        if self.reset is not None and self.reset.replies_owed:
+            await self.reset.finish()
         result = self.conn._result
         if result is not None and result.unbuffered_active:
             if not self.is_streaming:
@@ -168,6 +153,8 @@ class Session:
         self.needs_care = self.status_in_doubt = True
         if not isinstance(error, errors.Error | UncommittedWork):
             self._on_cancel()  # a value that cannot be decoded leaves the rest of a reply unread
+        elif "(read timeout)" in str(error) and not self.conn.connected:
+            self._start_settling(can_keep=False)
         elif error.args and error.args[0] in _MAY_ROLL_BACK and self.may_have_work:
             with contextlib.suppress(errors.Error):
                 await self._check_transaction()
@@ -236,54 +223,18 @@ class Session:
                 conn._result = None
                 await self.failed(error)
 
-    async def bare_reset(self) -> None:
-        await self.conn._execute_command(_RESET_CONNECTION, b"")
-        await self.conn._read_ok_packet()
-
-    def send_reset(self) -> None:
+    def send_reset(self, reset: Reset) -> None:
         """Return the session to its baseline. The replies are checked before the next command."""
         conn = self.conn
         if self.needs_care:
             self.restore_client()
             self.forget_lease()
-        if not self._replies_owed:
-            conn._write_bytes(self._reset)
-            self._replies_owed, self.is_behind = self._reset_steps, True
+        reset.send()
+        self.is_behind = True
         conn._result = None
         conn._affected_rows = self.rows_written = 0
         conn.server_status = self.clean_status
         conn._stmt_cache.clear()
-
-    async def _read_reset(self) -> None:
-        conn = self.conn
-        proto = conn._proto
-        # Nothing is consumed until all has come, so a cancellation here does no harm.
-        while (replies := self._take_replies()) is None:
-            if conn._stream_broken:
-                raise errors.OperationalError(CR.CR_SERVER_LOST, "Lost connection to MySQL server")
-            await proto.wait_for_data(proto.length - proto.pos + 1)
-        self._replies_owed = 0
-        for reply in replies:
-            if reply[0] != _OK:
-                self.drop()
-                errors.raise_mysql_exception(reply)
-
-    def _take_replies(self) -> list[bytes] | None:
-        proto = self.conn._proto
-        buffer, at, end = proto.buffer, proto.pos, proto.length
-        if self._usual_replies and buffer.startswith(self._usual_replies, at, end):
-            proto.pos = at + len(self._usual_replies)
-            return []
-        replies = []
-        for _ in range(self._replies_owed):
-            start, at = at + 4, at + 4 + int.from_bytes(buffer[at : at + 3], "little")
-            if at > end:
-                return None
-            replies.append(bytes(buffer[start:at]))
-        if all(reply[0] == _OK for reply in replies):
-            self._usual_replies = bytes(buffer[proto.pos : at])
-        proto.pos = at
-        return replies
 
     # Cancellation
 
@@ -297,17 +248,20 @@ class Session:
             result.unbuffered_active = False
             self.cut_short.append(result)
         # A stream that is cancelled as it opens closes its connection when it is collected.
-        can_keep = not (self.is_streaming or conn._expected_local_infile)
+        self._start_settling(can_keep=not (self.is_streaming or conn._expected_local_infile))
+
+    def _start_settling(self, can_keep: bool) -> None:
+        self.is_given_up = not can_keep
         had_work = self.may_have_work and not self.is_committing
         self.is_behind = self.needs_care = self.status_in_doubt = True
         self._settling = asyncio.Task(
-            self._settle(can_keep, had_work), name="asyncpool cancel", context=Context()
+            self._settle(had_work), name="asyncpool cancel", context=Context()
         )
         self._settling.add_done_callback(self._settled, context=Context())
 
-    async def _settle(self, can_keep: bool, had_work: bool) -> None:
+    async def _settle(self, had_work: bool) -> None:
         async with asyncio.timeout(self._patience):
-            if not can_keep:
+            if self.is_given_up:
                 await self.kill("CONNECTION")
                 self.conn.close()
                 return
@@ -333,7 +287,7 @@ class Session:
         proto = conn._proto
         marker = secrets.token_hex(16).encode()
         sql = b"SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = '%b'" % marker
-        conn._write_bytes(_packet(COMMAND.COM_QUERY, sql))
+        conn._write_bytes(packet(COMMAND.COM_QUERY, sql))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(limit):
                 while not proto.buffer.endswith(marker, proto.pos, proto.length):
@@ -354,21 +308,13 @@ class Session:
                 await other.query(f"KILL {what} {self._id}")
             await other.ensure_closed()
         finally:
-            _hang_up(other)
+            hang_up(other)
 
     def drop(self) -> None:
         """Close the connection now. An operation under way fails."""
         if self._settling is not None and not self.conn.loop.is_closed():
             self._settling.cancel()
-        _hang_up(self.conn)
-
-
-def _hang_up(conn: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # its loop is closed
-        if conn._transport is not None:
-            conn._transport.abort()
-    conn._transport = None
-    conn.close()
+        hang_up(self.conn)
 
 
 def overlap() -> errors.InterfaceError:

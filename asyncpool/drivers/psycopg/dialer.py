@@ -57,9 +57,9 @@ class Dialer:
                 where = f"{address.get('host')}, port {address.get('port', 'default')}"
                 raise psycopg.errors.ConnectionTimeout(f"no answer from {where}") from None
 
-        addresses = await conninfo.conninfo_attempts_async(parameters)
+        addresses: list[Any] = await conninfo.conninfo_attempts_async(parameters)
         if len(addresses) == 1:
-            conn = await attempt(addresses[0])
+            conn = await AsyncConnection.connect(**addresses[0], **client)
         else:
             is_choosy = parameters.get("target_session_attrs") in ("read-write", "primary")
             head_start = _HEAD_START if is_choosy else _PREFERRED_HEAD_START

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextvars import Context, copy_context
 from typing import Any
 
-from psycopg import errors, pq, waiting
+from psycopg import errors, generators, pq, waiting
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn
 
@@ -62,6 +62,7 @@ class Link:
         if status < ABORTED:
             self.had_work = status != IDLE
         self._is_busy = True
+        rest = gen
         try:
             # Streams, COPY, pipelines and long writes gain nothing here, and are left to psycopg.
             is_plain = status != ACTIVE and timeout is None and not pgconn.pipeline_status
@@ -79,11 +80,12 @@ class Link:
                     result = await reply
                     if result is not _UNFINISHED:
                         return result
+                rest = _resumed(gen)
             self._stop_watching()
-            return await waiting.wait_async(gen, pgconn.socket, interval, timeout)
+            return await waiting.wait_async(rest, pgconn.socket, interval, timeout)
         except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):
             if pgconn.transaction_status == ACTIVE and not self._is_dropped:
-                self.cancel(gen)
+                self._cancel(gen)
             raise
         finally:
             self._exchange = None
@@ -118,7 +120,14 @@ class Link:
             self._is_watching = False
             self._loop.remove_reader(self.fileno)
 
-    def cancel(self, gen: PQGen[Any]) -> None:
+    async def discard_statement(self) -> None:
+        """Stop a statement that no exchange is waiting for, and skip its results."""
+        gen = _skip_results(self._pgconn)
+        next(gen)
+        self._cancel(gen)
+        await self.settled()
+
+    def _cancel(self, gen: PQGen[Any]) -> None:
         """Have the server stop its statement, and finish `gen`, before any other exchange."""
         self._stop_watching()
         self.settling = asyncio.Task(
@@ -135,7 +144,9 @@ class Link:
             while True:
                 await self._send_cancel()
                 try:
-                    await waiting.wait_async(gen, self.fileno, _POLL_INTERVAL, _CANCEL_AGAIN)
+                    await waiting.wait_async(
+                        _resumed(gen), self.fileno, _POLL_INTERVAL, _CANCEL_AGAIN
+                    )
                 except errors._WaitTimeout:
                     continue
                 except Exception:
@@ -176,3 +187,18 @@ class Link:
             yield sock
         finally:
             sock.detach()
+
+
+def _resumed(gen: PQGen[Any]) -> PQGen[Any]:
+    """Give an exchange that has begun the look of a new one."""
+    try:
+        wanted = gen.send(waiting.READY_NONE)  # it asks again for what it is waiting for
+        while True:
+            wanted = gen.send((yield wanted))
+    except StopIteration as done:
+        return done.value
+
+
+def _skip_results(pgconn: PGconn) -> PQGen[None]:
+    yield waiting.WAIT_RW
+    yield from generators.execute(pgconn)

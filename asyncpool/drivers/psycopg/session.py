@@ -147,8 +147,7 @@ class Session:
             await self.blocks.pop().gen.aclose()
         async with self.conn.lock:  # held by a stream that the collector is closing
             if self.pgconn.transaction_status == ACTIVE:
-                self.link.cancel(generators.fetch_many(self.pgconn))
-                await self.link.settled()
+                await self.link.discard_statement()
         self.conn._check_connection_ok()
         if not self.is_at_rest:
             raise RuntimeError("the borrower left a pipeline or a COPY unfinished")
@@ -162,9 +161,13 @@ class Session:
         results: list[PGresult] = await self.link.wait(exchange)
         return results
 
-    def _exchange(self, send: Callable[..., None], *arguments: Any) -> PQGen[list[PGresult]]:
+    def _attempt(self, send: Callable[..., None], *arguments: Any) -> PQGen[list[PGresult]]:
         send(*arguments)
         results: list[PGresult] = yield from generators.execute(self.pgconn)
+        return results
+
+    def _exchange(self, send: Callable[..., None], *arguments: Any) -> PQGen[list[PGresult]]:
+        results = yield from self._attempt(send, *arguments)
         for result in results:
             if result.status == _FAILED:
                 raise errors.error_from_result(result, encoding=self.pgconn._encoding)
@@ -192,8 +195,8 @@ class Session:
         was_steady, self._cache_at_last_reset = state == self._cache_at_last_reset, state
         is_prepared = state == self.drift_check_for
         check = b"EXECUTE " + _DRIFT_CHECK if is_prepared else self._drift_query()
-        pgconn.send_query(b"%b%b; %b" % (first, self._reset_sql, check))
-        results: list[PGresult] = await self.link.wait(generators.execute(pgconn))
+        sql = b"%b%b; %b" % (first, self._reset_sql, check)
+        results: list[PGresult] = await self.link.wait(self._attempt(pgconn.send_query, sql))
         if results[-1].status == _FAILED or results[-1].ntuples:
             if pgconn.transaction_status != IDLE:
                 raise errors.error_from_result(results[-1], encoding=pgconn._encoding)

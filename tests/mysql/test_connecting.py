@@ -1,0 +1,119 @@
+"""MySQL URLs, TLS and sockets."""
+
+import socket
+from urllib.parse import quote
+
+import pytest
+import trustme
+from asyncmy import errors
+
+import asyncpool
+from asyncpool import ConfigError
+from tests.rig import MariaDB
+
+
+@pytest.fixture(scope="module")
+def tls(tmp_path_factory):
+    """A server whose certificate is for another name, and the folder of the files."""
+    folder = tmp_path_factory.mktemp("tls")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    trustme.CA().cert_pem.write_to_path(folder / "other.pem")
+    for name, subject in (("server", "db.invalid"), ("client", "client.invalid")):
+        pem = authority.issue_cert(subject).private_key_and_cert_chain_pem
+        pem.write_to_path(folder / f"{name}.pem")
+    server = MariaDB()
+    for name in ("server", "ca"):
+        (server.folder / f"{name}.pem").write_bytes((folder / f"{name}.pem").read_bytes())
+    own = server.folder / "server.pem"
+    server._options |= {"ssl_cert": own, "ssl_key": own, "ssl_ca": server.folder / "ca.pem"}
+    with server:
+        yield server, folder
+
+
+async def cipher(pool):
+    return (await pool.fetchrow("show session status like 'Ssl_cipher'"))[1]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "ssl-mode=REQUIRED",
+        "sslMode=PREFERRED",
+        "tls=skip-verify",
+        "ssl=true&ssl_verify_cert=false",
+        "ssl-mode=VERIFY_CA&ssl-ca={}/ca.pem",
+        "ssl_ca={}/ca.pem&ssl_check_hostname=false",
+    ],
+)
+async def test_tls_is_used_when_asked_for(open_pool, tls, query):
+    server, folder = tls
+    pool = await open_pool(f"{server.url}?{query.format(folder)}")
+    assert all([await cipher(pool), await cipher(pool)])
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "ssl=true",
+        "ssl_ca={}/ca.pem",
+        "ssl-mode=VERIFY_IDENTITY&ssl-ca={}/ca.pem",
+        "ssl-mode=VERIFY_CA&ssl-ca={}/other.pem",
+        "ssl-mode=REQUIRED&ssl-ca={}/other.pem",
+    ],
+)
+async def test_a_server_that_fails_the_check_is_refused(open_pool, tls, query):
+    server, folder = tls
+    with pytest.raises(errors.OperationalError, match="CERTIFICATE_VERIFY_FAILED"):
+        await open_pool(f"{server.url}?{query.format(folder)}", connect_args={"ssl": None})
+
+
+async def test_a_client_certificate_and_a_password_with_accents_are_presented(open_pool, tls):
+    server, folder = tls
+    server.sql("create user app identified by 'pässwörd€' require x509")
+    url = server.url_for("", "app", "pässwörd€") + "?ssl-mode=required"
+    with pytest.raises(errors.OperationalError, match="denied"):
+        await open_pool(url)
+    assert await cipher(await open_pool(f"{url}&ssl_cert={folder}/client.pem"))
+
+
+async def test_only_preferred_does_without_tls(open_pool, mariadb_url):
+    assert not await cipher(await open_pool(f"{mariadb_url}?ssl-mode=preferred"))
+    with pytest.raises(errors.OperationalError, match="does not offer"):
+        await open_pool(f"{mariadb_url}?ssl-mode=required")
+    with pytest.raises(ConfigError, match="asks for TLS"):
+        await open_pool(f"{mariadb_url}?ssl=true", connect_args={"ssl": False})
+
+
+@pytest.mark.parametrize(
+    ("rest", "named"),
+    [
+        ("/app?ssl=false&ssl_ca=ca.pem", "contradict"),
+        ("/app?ssl-mode=verify_identity&ssl_verify_cert=0", "contradict"),
+        ("/app?ssl-mode=preferred&useSSL=true", "contradict"),
+        ("/app?ssl-mode=sometimes", "ssl_mode"),
+        ("/app?ssl_key=key.pem", "ssl_cert"),
+        ("/app?ssl-crl=revoked.pem", "ssl-crl"),
+        ("/app?charst=utf8mb4", "charset"),
+        ("/app?charset=klingon", "charset"),
+        ("/app?pgbouncer=true", "PostgreSQL"),
+        (",other.invalid/app", "one host"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_at_once(rest, named):
+    with pytest.raises(ConfigError, match=named):
+        asyncpool.create_pool(f"mysql://app@db.invalid{rest}")
+
+
+async def test_url_parameters_go_to_asyncmy_or_the_pool(open_pool, mariadb):
+    query = f"unix_socket={quote(str(mariadb.socket))}&charset=latin1&autocommit=1&max_uses=9"
+    pool = await open_pool(f"mariadb://root@/mysql?{query}")
+    assert pool.config.max_uses == 9
+    for _ in range(2):
+        assert await pool.fetchrow("select @@character_set_client, @@autocommit") == ("latin1", 1)
+
+
+async def test_tcp_keepalive_is_on(pool):
+    async with pool.acquire() as conn:
+        sock = conn._transport.get_extra_info("socket")
+        assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 30
