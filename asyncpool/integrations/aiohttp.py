@@ -132,14 +132,16 @@ class _Label:
 class _Leases:
     """One request's leases."""
 
-    __slots__ = ("held", "is_settled", "_has_ended", "_failure", "_one_at_a_time")
+    __slots__ = ("held", "is_settled", "_has_ended", "_failure", "_is_busy", "_is_free")
 
     def __init__(self) -> None:
         self.held: dict[Pool[Any], RequestLease[Any]] = {}
         self._has_ended = False
         self.is_settled = False  # all have ended, and no commit failed
         self._failure: BaseException | None = None
-        self._one_at_a_time = asyncio.Lock()  # a handler's child tasks may ask together
+        # A lock, without the cost of one for the many requests that ask only once.
+        self._is_busy = False
+        self._is_free: asyncio.Event | None = None
 
     async def get(
         self,
@@ -148,10 +150,15 @@ class _Leases:
         mode: Mode | None,
         caller: FrameType,
     ) -> Conn:
-        pool = request.app.get(key) or request.config_dict.get(key)
-        if pool is None:
-            raise ConfigError(f"there is no pool under {key!r}: call setup(app, pool, key=...)")
-        async with self._one_at_a_time:
+        try:
+            pool = request.app[key]
+        except KeyError:
+            pool = _inherited_pool(request, key)
+        while self._is_busy:  # a handler's child tasks may ask together
+            self._is_free = self._is_free or asyncio.Event()
+            await self._is_free.wait()
+        self._is_busy = True
+        try:
             lease: RequestLease[Conn] | None = self.held.get(pool)
             if lease is None and not self._has_ended:
                 lease = RequestLease(pool, _Label(request), _ADVICE, mode)
@@ -163,14 +170,13 @@ class _Leases:
             if lease is None or self._has_ended:
                 raise ConnectionReleased(f"the request's turn with the pool is over. {_ADVICE}")
             if mode is not None and mode is not lease.mode:
-                if lease.mode is None:
-                    await lease.begin(mode)
-                elif lease.mode.joined(mode, _Label(request)) != lease.mode:
-                    raise ConfigError(
-                        f"the transaction of {_Label(request)} has already begun without these "
-                        "options. Give `isolation` and `settings` in the first transaction() call"
-                    )
-        return lease.conn
+                await _join_transaction(lease, mode, _Label(request))
+            return lease.conn
+        finally:
+            self._is_busy = False
+            if self._is_free is not None:
+                self._is_free.set()
+                self._is_free = None
 
     async def end(self, succeeded: bool) -> None:
         """Commit or roll back. Once a commit has failed, no success gets past this."""
@@ -198,9 +204,26 @@ def _leases_of(request: web.Request) -> _Leases:
         ) from None
 
 
+def _inherited_pool(request: web.Request, key: web.AppKey[Pool[Conn]]) -> Pool[Conn]:
+    pool = request.config_dict.get(key)
+    if pool is None:
+        raise ConfigError(f"there is no pool under {key!r}: call setup(app, pool, key=...)")
+    return pool
+
+
+async def _join_transaction(lease: RequestLease[Any], mode: Mode, label: _Label) -> None:
+    if lease.mode is None:
+        await lease.begin(mode)
+    elif lease.mode.joined(mode, label) != lease.mode:
+        raise ConfigError(
+            f"the transaction of {label} has already begun without these options. Give "
+            "`isolation` and `settings` in the first transaction() call"
+        )
+
+
 def _surround_middleware(app: web.Application) -> None:
     theirs = [m for m in app.middlewares if m not in (_end_with_response, _end_with_error)]
-    app.middlewares[:] = [_end_with_response, *theirs, _end_with_error]
+    app.middlewares[:] = [_end_with_response, *theirs, *[_end_with_error] * bool(theirs)]
 
 
 def _is_redirect(error: BaseException) -> bool:
@@ -217,8 +240,8 @@ def _raise_503_if_refused(request: web.Request, error: BaseException) -> None:
 @web.middleware
 async def _end_with_response(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Outermost, so that the app's middleware shares the lease and can change the status."""
-    if _LEASES in request:  # a parent app's
-        return await handler(request)
+    if len(request) and _LEASES in request:  # a parent app's; a miss alone costs an exception
+        return await _end_with_error(request, handler)
     leases = request[_LEASES] = _Leases()
     try:
         response = await handler(request)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 from types import FrameType, TracebackType
 from typing import Any, Generic, cast
@@ -105,9 +105,9 @@ class RequestLease(Generic[Conn]):
 
         await lease.call(begin, mode.settings)
 
-    async def end(self, succeeded: bool) -> None:
+    def end(self, succeeded: bool) -> Awaitable[None]:
         """Commit, or roll back if the request failed, and release."""
-        await self._block.__aexit__(None if succeeded else Exception, None, None)
+        return self._block.__aexit__(None if succeeded else Exception, None, None)
 
     async def fail(
         self, kind: type[BaseException], error: BaseException | None, trace: TracebackType | None
