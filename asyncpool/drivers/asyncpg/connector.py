@@ -100,7 +100,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
             if config.pipelining and _can_pipeline(conn, session.baseline):
                 wire = Wire(conn._protocol, conn._transport, statements, session.forget_statements)
                 wire.install()
-                session.wire = wire
+                session.tap = session.wire = wire
                 if config.reset == "session":
                     await self._ready_for_quick_resets(session, wire)
         session.init_texts = []
@@ -138,7 +138,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
 
     def needs_ping(self, conn: Any) -> bool:
         # The server may have hung up since the loop last looked.
-        return conn.is_closed() or has_input(conn.session.fileno)
+        return conn.is_closed() or not conn.session.tap.is_quiet or has_input(conn.session.fileno)
 
     def try_reset(self, conn: Any, whole_session: bool) -> bool:
         session: Session = conn.session
@@ -149,13 +149,11 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         protocol, wire = conn._protocol, session.wire
         if session.needs_plain_reset or conn._top_xact is not None or protocol is None:
             return False
-        if protocol._is_cancelling() or protocol.is_closed():
-            return False
-        if wire is None:
-            return not (whole_session or protocol.is_in_transaction())
-        if not wire.is_quiet:
+        if protocol._is_cancelling() or protocol.is_closed() or not session.tap.is_quiet:
             return False
         if whole_session:
+            if wire is None:
+                return False
             # asyncpg would encode the next borrower's arguments before hearing of the reset.
             wrong_encoding = session.server.get_text_codec() is not session.encoding
             if (
@@ -179,7 +177,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         is_open, conn._top_xact = conn.is_in_transaction(), None
         if is_open:
             await session.run("ROLLBACK")
-        elif self.config.reset != "session":
+        elif not session.tap.is_quiet:
             await session.run("SELECT 1")  # ends what an unfinished prepare began
         session.needs_plain_reset = False
 
@@ -224,8 +222,6 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
             return Fault.DEAD
         if isinstance(error, asyncpg.InternalClientError):
             return Fault.INTERRUPTED
-        # Without the wire, there is no telling whether the request got as far as its Sync.
-        session.needs_plain_reset |= session.wire is None
         state = getattr(error, "sqlstate", None)
         if state == postgres.UNKNOWN_PREPARED_STATEMENT:
             conn._drop_local_statement_cache()

@@ -91,8 +91,7 @@ class AsyncpgHandle(Handle, _ConnectionProxy):  # type: ignore[misc]
 
     async def prepare(self, query: str, *, name: str | None = None, **options: Any) -> Any:
         conn = self._use()
-        # asyncpg sends no Sync after preparing, which leaves a transaction open on the server.
-        conn.session.needs_plain_reset |= bool(name) or conn.session.wire is None
+        conn.session.needs_plain_reset |= bool(name)
         statement = await self._track(conn.prepare(query, name=name, **options))
         if name:
             conn.session.named_statements.append(statement._target._state)

@@ -13,6 +13,7 @@ import asyncpg
 
 from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg.batch import run_batch
+from asyncpool.drivers.asyncpg.tap import PlainTap, Tap
 from asyncpool.drivers.asyncpg.wire import Wire, frame
 
 _QUOTE = re.compile(r"'|\$\w*\$")
@@ -38,6 +39,8 @@ class Session:
         self.server = conn.get_settings()
         self.fileno: int = conn._transport.get_extra_info("socket").fileno()
         self.wire: Wire | None = None
+        self.tap: Tap = PlainTap(conn._protocol)  # the wire, once there is one
+        conn._transport.set_protocol(self.tap)
         self.init_texts: list[str] = []
         self.born_writable = False
         self.condemned_from = 0.0

@@ -27,11 +27,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
 from typing import Any, NoReturn
 
+from asyncpool.drivers.asyncpg.tap import Tap
 from asyncpool.drivers.postgres import BEGIN_RESET
 
 _FLUSH_AFTER = 0.01
 _ATTEMPTS = 3
-_READY_AND_IDLE = b"Z\0\0\0\5I"
 # The server's own report that a statement may have made or dropped prepared statements, or
 # made a function that will.
 _find_prepared_tag = re.compile(
@@ -73,7 +73,7 @@ def _read_buffer(thread: int) -> memoryview:
     return memoryview(bytearray(256 * 1024))
 
 
-class Wire(asyncio.BufferedProtocol):
+class Wire(Tap, asyncio.BufferedProtocol):
     """To asyncpg a transport, and to the transport a protocol."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Wire(asyncio.BufferedProtocol):
         forget_statements: Callable[[], dict[bytes, bytes]],
     ) -> None:
         """`forget_statements` empties asyncpg's cache, and returns the SQL of each name in it."""
-        self._protocol = protocol
+        super().__init__(protocol)
         self._transport = transport
         self._forget_statements = forget_statements
         self._buffer = _read_buffer(threading.get_ident())
@@ -112,7 +112,6 @@ class Wire(asyncio.BufferedProtocol):
         self._failures = 0
         self._partial = b""  # the start of a frame
 
-        self._tail = _READY_AND_IDLE  # the last bytes received since the last write
         self._is_simple_query = False
         self.prepared_in_doubt = False
 
@@ -126,11 +125,6 @@ class Wire(asyncio.BufferedProtocol):
 
     def get_extra_info(self, name: str) -> NoReturn:
         raise _Installed
-
-    @property
-    def is_quiet(self) -> bool:
-        """Whether every request has been answered in full, outside any transaction."""
-        return self._tail.endswith(_READY_AND_IDLE)
 
     @property
     def is_resetting(self) -> bool:
@@ -149,7 +143,7 @@ class Wire(asyncio.BufferedProtocol):
         self._opening, self._tail = (_BEGIN, *statements), b""
 
     def write(self, data: bytes | memoryview) -> None:
-        self._tail = b""
+        self._tail = b""  # not quiet until this is answered
         self._is_simple_query = data[0] == 0x51
         if self._sync_owed:
             self._behind.append(bytes(data))
@@ -189,13 +183,7 @@ class Wire(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.stop_timer()
-        self._protocol.connection_lost(exc)
-
-    def pause_writing(self) -> None:
-        self._protocol.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._protocol.resume_writing()
+        super().connection_lost(exc)
 
     def stop_timer(self) -> None:
         if self._timer is not None:
