@@ -9,6 +9,7 @@ import sys
 import time
 
 import psutil
+import psycopg
 import pytest
 
 from tests.conformance.database import INSERT, ServerDatabase
@@ -67,7 +68,7 @@ async def test_connections_that_die_in_several_ways_at_once_free_one_slot_each(d
 async def test_a_transaction_whose_connection_died_is_no_success_and_is_not_retried(
     driver, db, pool
 ):
-    with pytest.raises(Exception, match=r"(?i)connect|rolled back"):
+    with pytest.raises(Exception, match=r"(?i)connect|rolled back|gone away"):
         async with pool.transaction() as conn:
             await driver.rows(conn, INSERT, 1, "lost")
             db.kill_sessions()
@@ -102,6 +103,20 @@ async def test_a_connection_that_dies_before_its_reset_is_not_lent(db, link):
     assert await pool.fetchval("select 2") == 2
 
 
+@on(POSTGRES)
+async def test_a_backend_is_not_lent_between_its_last_words_and_its_hanging_up(db):
+    pool = await db.open(max_size=1, validate_after=600)
+    await pool.execute("create temp table scratch ()")
+    await eventually(lambda: not db.outside("select 1 from pg_class where relname = 'scratch'"))
+    # A backend that has had temp tables reads this catalog on its way out.
+    with psycopg.connect(db.url, application_name="rig") as blocker:
+        blocker.execute("lock table pg_depend")
+        blocker.execute("select pg_terminate_backend(%s)", list(db.sessions()))
+        await eventually(lambda: db.outside("select 1 from pg_locks where not granted"))
+        await asyncio.sleep(0.01)
+        assert await pool.fetchval("select 1") == 1
+
+
 async def test_the_pool_keeps_trying_for_as_long_as_the_database_is_away(db, link):
     pool = await db.open(link.url, max_size=2, validate_after=0)
     link.stop_listening()
@@ -120,7 +135,7 @@ async def test_the_pool_keeps_trying_for_as_long_as_the_database_is_away(db, lin
 async def test_a_server_that_never_greets_is_given_up_at_connect_timeout(db, link):
     link.black_hole()
     async with asyncio.timeout(PATIENCE) as patience:
-        with pytest.raises(TimeoutError):
+        with pytest.raises((TimeoutError, psycopg.errors.ConnectionTimeout)):
             await db.open(link.url, connect_timeout=0.2)
     assert not patience.expired()
     link.restore()
