@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import weakref
 from collections.abc import AsyncIterator, Generator
@@ -32,6 +33,7 @@ class Pool(Queries[Conn]):
         config = build_config({**connector.pool_options, **options})
         connector.configure(config)
         self._engine = Engine(config, connector, Counters(), Events(config.name))
+        self._openers = 0
         _pools.add(self)
 
     @property
@@ -58,19 +60,21 @@ class Pool(Queries[Conn]):
             if self._engine is engine:
                 self._renew()
             engine = self._engine
-        starting = not engine.started
-        if starting:
+        if not engine.started:
             engine.start()
         engine.require_own_loop()
+        self._openers += 1
         try:
-            await engine.prove()
-        except Exception:
-            if starting:
-                await engine.close()
-            raise
-        except BaseException:
-            if starting:
-                engine.terminate()
+            try:
+                await engine.prove()
+            finally:
+                self._openers -= 1
+        except BaseException as error:
+            if not self._openers:  # or the outcome is left to those that still wait
+                if isinstance(error, Exception):
+                    await engine.close()
+                else:
+                    engine.terminate()
             raise
         return self
 
@@ -150,6 +154,9 @@ class Pool(Queries[Conn]):
 
     def add_listener(self, listener: Listener) -> None:
         """Start telling `listener` of this pool's events."""
+        for event in vars(Listener):
+            if inspect.iscoroutinefunction(getattr(listener, event, None)):
+                raise ConfigError(f"{type(listener).__name__}.{event} must not be async")
         self._engine.events.listeners += (listener,)
         self._engine.refresh()
 
