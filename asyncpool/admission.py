@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from asyncpool.diagnosis import Explainer, borrowed_at
 from asyncpool.entry import Loan
 from asyncpool.errors import PoolDeadlock, PoolError, PoolTimeout, TooManyWaiters
@@ -14,11 +16,17 @@ from asyncpool.turn import WriteTurn
 class Admission:
     """Puts borrowers in line, and fails those for whom waiting is pointless."""
 
-    def __init__(self, runtime: Runtime, filler: Filler, explainer: Explainer) -> None:
+    def __init__(
+        self, runtime: Runtime, filler: Filler, explainer: Explainer, turn: WriteTurn | None
+    ) -> None:
         self._runtime = runtime
         self._bag = runtime.bag
         self._filler = filler
         self._explainer = explainer
+        self._turn = turn
+        self._wait_of: Callable[[object], Loan | None] = (
+            self._bag.waiters.get if turn is None else self._wait_in_either_line
+        )
 
     def admit(self, loan: Loan, timeout: float | None) -> None:
         """Put `loan` in line for a connection, or raise."""
@@ -51,6 +59,7 @@ class Admission:
         if max_waiters is not None and len(turn.line.waiters) >= max_waiters:
             raise self._turned_away()
         turn.line.enter(loan, timeout)
+        self.break_deadlock(loan)
 
     def break_deadlock(self, newest: Loan | None = None) -> None:
         """Fail one waiter if every connection is held by a task that is in line for another."""
@@ -60,13 +69,25 @@ class Admission:
             holder = entry.loan
             if holder is None or not holder.scoped:
                 return
-            waiter = bag.waiters.get(holder.task)
+            waiter = self._wait_of(holder.task)
             if waiter is None or waiter.future.done():
                 return
             if victim is None or waiter is newest:
                 victim = waiter
         if victim is not None and self._filler.room <= 0:
-            bag.handoff.fail(victim, self._deadlocked)
+            line = bag.handoff
+            if self._turn is not None and victim.task not in bag.waiters:
+                line = self._turn.line
+            line.fail(victim, self._deadlocked)
+
+    def _wait_in_either_line(self, task: object) -> Loan | None:
+        """To wait behind a writer who is waiting for a connection is to wait for one too."""
+        waiters, turn = self._bag.waiters, self._turn
+        assert turn is not None
+        writer = turn.holder and waiters.get(turn.holder.task)
+        if task in waiters or writer is None or writer.future.done():
+            return waiters.get(task)
+        return turn.line.waiters.get(task)
 
     def charge_bad_connection(self, error: BaseException) -> None:
         """Count a failed ping against the oldest waiter, whose connection it would have been."""

@@ -11,6 +11,8 @@ from asyncpool.timing import Clock
 
 # A deadline is counted in slices, so a blocked loop uses up one of them, not all.
 _SLICES = 4
+# Work may swallow its cancellation and get stuck again, or get stuck in its own clean-up.
+_CANCEL_AGAIN_AFTER = 1.0
 
 
 class Chore:
@@ -57,9 +59,10 @@ class Chore:
 
     def _stop(self) -> None:
         self._done = None
-        self._task.cancel()
         if self._timer is not None:
             self._timer.cancel()
+        if self._task.cancel():
+            self._timer = self._clock.call_later(_CANCEL_AGAIN_AFTER, self._stop)
 
     def _next_slice(self) -> None:
         if self._limit is None or self._task.done():

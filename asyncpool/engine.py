@@ -45,7 +45,7 @@ class Engine(Runtime):
         self.upkeep = Upkeep(self, lambda error: self.admission.charge_bad_connection(error))
         self.recycler = Recycler(self, self.upkeep)
         self.filler = Filler(self, self.upkeep)
-        self.admission: Admission = Admission(self, self.filler, self.explainer)
+        self.admission: Admission = Admission(self, self.filler, self.explainer, self.turn)
         self.housekeeper = Housekeeper(self, self.upkeep, self.turn)
         self.watchdog = Watchdog(self, self.upkeep)
 

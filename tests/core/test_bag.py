@@ -183,3 +183,22 @@ async def test_abandoned_waiters_do_not_pile_up():
         waiter.cancel()
     await settle()
     assert pool.stats().waiting == 0
+
+
+@virtual
+async def test_a_task_gets_its_own_connection_back_after_a_ping():
+    pool, _ = await full_pool(max_size=3)
+    await started(hold(pool, 0.1))
+    mine = await hold(pool, 0)
+    await asyncio.sleep(1)
+    assert await hold(pool, 0) == mine
+
+
+@virtual
+async def test_resume_serves_every_waiter_that_it_can_at_once():
+    pool, _ = await full_pool(max_size=3)
+    pool.suspend()
+    for _ in range(3):
+        await started(hold(pool))
+    pool.resume()
+    assert pool.stats().in_use == 3

@@ -232,3 +232,22 @@ async def test_a_cancelled_transaction_on_a_silent_socket_ends_at_once_and_frees
     await asyncio.wait([writer])
     assert now() == began
     assert await use(pool, timeout=3.1) == 1
+
+
+@virtual
+async def test_a_waiter_cancelled_just_before_the_pool_stops_is_settled_once():
+    pool, _ = await full_pool(max_size=1)
+    await started(hold(pool))
+    waiter = await started(use(pool))
+    waiter.cancel()
+    pool.terminate()
+    await settle()
+    assert waiter.cancelled()
+
+
+@virtual
+async def test_lost_writes_are_logged_if_their_borrower_is_cancelled_before_it_is_told(caplog):
+    pool, _ = await full_pool(slow(), max_size=1)
+    (await started(forget_to_commit(pool))).cancel()
+    await asyncio.sleep(1)
+    assert "rolled back uncommitted writes" in caplog.text

@@ -288,3 +288,17 @@ async def test_health_of_a_pool_that_is_not_lending():
     assert (await pool.health()).status == "suspended"
     await pool.close()
     assert (await pool.health()).status == "closed"
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@virtual
+async def test_waiting_behind_a_writer_who_has_no_connection_is_a_deadlock_too(size):
+    pool, _ = await full_pool(SingleWriterConnector(), max_size=size)
+    if size == 2:
+        await started(hold(pool, 1))
+    async with pool.acquire():
+        writer = await started(pool.execute("statement"))
+        with pytest.raises(PoolDeadlock) if size == 1 else contextlib.nullcontext():
+            await pool.execute("statement")
+    await writer
+    assert pool.stats().deadlocks == (size == 1)

@@ -166,6 +166,15 @@ async def test_close_cancels_again_what_ignored_it_once():
 
 
 @virtual
+async def test_work_that_ignores_its_deadline_does_not_linger():
+    pool, connector = await full_pool(max_size=1)
+    connector.once["rollback"] = swallow_one_cancel
+    await use(pool)
+    await asyncio.sleep(3.1)
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+@virtual
 async def test_close_waits_for_a_connector_that_cannot_abort():
     pool, _ = await full_pool(BareConnector(close=takes(0.7)), close_timeout=0)
     await started(hold(pool))

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from asyncpool import PoolError
 from tests.core import fakes
 from tests.core.invariants import check_always, check_closed
-from tests.core.virtual import full_pool, settle, spawn, use, virtual_loop
+from tests.core.virtual import full_pool, shut, spawn, use, virtual_loop
 
 _OPTIONS = st.fixed_dictionaries(
     {"max_size": st.integers(1, 3), "close_timeout": st.just(0.5)},
@@ -126,10 +126,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(terminate=st.booleans())
     def close_and_reopen(self, terminate):
-        if terminate:
-            self.run(self.pool.terminate)
-        self.loop.run_until_complete(self.pool.close())
-        self.loop.run_until_complete(settle())
+        self.loop.run_until_complete(shut(self.pool, terminate=terminate))
         check_closed(self.pool)
         self.connector.once.clear()
         self.loop.run_until_complete(self.pool.open())
@@ -153,7 +150,10 @@ class PoolMachine(RuleBasedStateMachine):
         assert self.pool.stats().in_use == self.pool.stats().waiting == 0
         self.pool.reconfigure(max_waiters=None, max_checkout_time=None)
         size = self.pool.config.max_size
-        assert len({await self.pool.acquire() for _ in range(size)}) == size
+        held = [await self.pool.acquire() for _ in range(size)]
+        assert len({conn.number for conn in held}) == size
+        for conn in held:
+            await self.pool.release(conn)
 
     def teardown(self):
         with self.stack:

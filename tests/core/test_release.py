@@ -316,9 +316,53 @@ async def test_an_abandoned_generator_gives_its_connection_back():
 
     async def stream():
         async with pool.acquire() as conn:
-            yield await conn.query()
+            yield conn
 
     rows = stream()
-    await anext(rows)
+    conn = await anext(rows)
     await rows.aclose()
+    with pytest.raises(ConnectionReleased):
+        await conn.query()
     assert await use(pool, timeout=0.1) == 0
+
+
+@virtual
+async def test_a_quick_reset_does_not_skip_the_look_for_lost_writes():
+    pool, connector = await full_pool(max_size=1)
+    connector.try_reset = lambda conn, whole_session: True
+    with pytest.raises(UncommittedWork):
+        async with pool.acquire() as conn:
+            await conn.begin("row")
+
+
+@virtual
+async def test_a_connection_found_dead_by_its_reset_casts_doubt_on_the_rest():
+    pool, connector = await full_pool(max_size=3)
+    async with pool.acquire() as conn:
+        await conn.query()
+        for each in connector.made:
+            each.dead = True
+    await settle()
+    assert closes(pool) == {"broken": 1, "ping_failed": 2}
+
+
+@virtual
+async def test_a_connection_due_to_close_is_rolled_back_first():
+    pool, connector = await full_pool(QuickConnector(), max_size=1, max_uses=1)
+    await use(pool)
+    await settle()
+    assert (connector.calls["rollback"], connector.calls["close"]) == (1, 1)
+
+
+@virtual
+async def test_an_old_lease_cannot_condemn_a_connection_that_has_moved_on():
+    pool, connector = await full_pool(max_size=2)
+    for seconds in (0.1, 5):  # settled in time and lent again, then destroyed
+        lease = pool.acquire()
+        async with lease as conn:
+            straggler = await started(conn.query(seconds))
+        await straggler
+        await asyncio.sleep(0.1)
+        lease.saw(OSError())
+        await settle()
+        assert connector.calls["ping"] == 0

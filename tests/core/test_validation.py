@@ -167,3 +167,18 @@ async def test_a_failover_retires_the_generation_once():
     await settle()
     assert closes(pool) == {"failover": 4}
     assert [conn.number for conn in connector.live] == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("used", [False, True])
+@virtual
+async def test_a_connection_doubted_while_lent_is_pinged_before_its_next_lease(used):
+    pool, connector = await full_pool(QuickConnector(), max_size=2, min_idle=0, min_total=2)
+    doubted, broken = await pool.acquire(), await pool.acquire()
+    if used:
+        await doubted.query()
+    connector.made[doubted.number].dead = True
+    with pytest.raises(ConnectionResetError):
+        await broken.fail(ConnectionResetError())
+    await pool.release(doubted)
+    assert await use(pool) == 2
+    await pool.release(broken)

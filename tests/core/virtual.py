@@ -29,9 +29,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         selector.loop = self
         self.now = _START
         self.wall_offset = 0.0
+        self.turns = 0  # since time last passed
         self.pools = []
         self.errors = []
         super().__init__(selector)
+        self.set_debug(False)  # it would take each jump of the clock for a slow callback
         self.set_exception_handler(lambda _, context: self.errors.append(context))
 
     def time(self):
@@ -42,9 +44,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         for pool in self.pools:
             check_at_rest(pool)
         self.now += seconds
+        self.turns = 0
 
     def _run_once(self):
         super()._run_once()
+        self.turns += 1
+        assert self.turns < 5000, "the loop spins"
         for pool in self.pools:
             check_always(pool)
 
@@ -89,9 +94,17 @@ async def _wind_up(pools):
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
     for pool in pools:
+        await shut(pool, terminate=True)
+
+
+async def shut(pool, *, terminate):
+    """Close a pool, and wait out any work that ignores its first cancellation."""
+    if terminate:
         pool.terminate()
-        await pool.close()
+    await pool.close()
     await settle()
+    if pool._engine.tasks:
+        await asyncio.sleep(1.01)
 
 
 def virtual(test):
