@@ -90,7 +90,7 @@ async def restart(pool, server):
     await pool.open(server.url)
     await asyncio.to_thread(server.restart)
     errors = await errors_in_fifty(pool)
-    return errors == 0, f"{errors} errors"
+    return errors == 0, f"{errors} failed"
 
 
 @trial("Idle backends terminated", "no error in the next 50 requests")
@@ -98,7 +98,7 @@ async def terminated(pool, server):
     await pool.open(server.url)
     await asyncio.to_thread(server.terminate_backends)
     errors = await errors_in_fifty(pool)
-    return errors == 0, f"{errors} errors"
+    return errors == 0, f"{errors} failed"
 
 
 @trial("Idle sockets go silent", "a request succeeds within 2 s", only_waits=True)
@@ -246,7 +246,7 @@ async def leaks(pool, server):
             locked_for = now() - released
         leaked += await pool.request(dirt.probe) != clean
     lock = "lock kept" if locked_for >= 1 else f"lock {locked_for * 1000:.0f} ms"
-    return not leaked and locked_for <= 0.2, f"{leaked} leak, {lock}"
+    return not leaked and locked_for <= 0.2, f"{leaked} leaked, {lock}"
 
 
 @trial("200 tasks on 5 connections", "the longest wait is under 1.5x the mean")
@@ -339,8 +339,9 @@ def _run_in_child(name, pool, answer):
             result = asyncio.new_event_loop().run_until_complete(TRIALS[name].run(pool, server))
         except Exception as error:
             result = False, f"raised {type(error).__name__}"
-    answer.send(result)
-    os._exit(0)
+        answer.send(result)
+        # The rig's watchdog ends the server, which would now wait for the pool's unfinished logins.
+        os._exit(0)
 
 
 @contextlib.contextmanager

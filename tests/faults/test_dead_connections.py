@@ -114,7 +114,8 @@ async def test_a_backend_is_not_lent_between_its_last_words_and_its_hanging_up(d
         blocker.execute("select pg_terminate_backend(%s)", list(db.sessions()))
         await eventually(lambda: db.outside("select 1 from pg_locks where not granted"))
         await asyncio.sleep(0.01)
-        assert await pool.fetchval("select 1") == 1
+        async with asyncio.timeout(PATIENCE / 2):
+            assert await pool.fetchval("select 1") == 1
 
 
 async def test_the_pool_keeps_trying_for_as_long_as_the_database_is_away(db, link):
