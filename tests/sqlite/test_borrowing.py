@@ -222,6 +222,7 @@ async def test_a_cancelled_write_that_was_queued_never_runs(single, endless):
         slow = asyncio.ensure_future(conn.execute(endless + "select count(*) from numbers"))
         await asyncio.sleep(0)
         await cancelled(conn.execute("delete from items"))
+        assert (conn.in_transaction, conn.total_changes) == (False, 0)  # without waiting for it
         slow.cancel()
     assert len(await single.fetch(ITEMS)) == 100
 

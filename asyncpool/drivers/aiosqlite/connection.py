@@ -68,6 +68,7 @@ class Connection(aiosqlite.Connection):
         self.statements = Statements(self.session, self.worker)
         self.worker.interrupt = raw.interrupt
         self.worker.close_cursors = self.statements.close_cursors
+        self.worker.after_job = self.statements.publish
         self.siblings.add(self)
 
     async def in_thread(self, job: Callable[[], Any]) -> Any:
@@ -91,19 +92,19 @@ class Connection(aiosqlite.Connection):
     ) -> Any:
         """Run SQL in the thread. If `hasty`, `work` is repeated until it gets its lock."""
         job = partial(self.statements.attempt, hasty, guarded, work, args)
-        was_open = self._conn.in_transaction
+        was_open = self.in_transaction
         try:
             try:
                 result = await self.in_thread(job)
             except LockedOut as refusal:
                 error = refusal.error
             else:
-                if was_open and self.database.waiters and not self.in_transaction:
+                if was_open and self.database.waiters and not self.statements.is_open:
                     await self.database.offer_lock()
                 return result
             return await self._keep_trying(job, error)
         finally:
-            if not was_open and self._running and self.raw.in_transaction:
+            if not was_open and self.statements.is_open:
                 self.began_in = asyncio.current_task()
 
     async def _keep_trying(self, job: Callable[[], Any], error: sqlite3.Error) -> Any:
@@ -125,7 +126,11 @@ class Connection(aiosqlite.Connection):
 
     def blocks_this_task(self) -> bool:
         """Whether the running task has taken the write lock on this connection."""
-        return self.began_in is asyncio.current_task() and self.statements.holds_write_lock
+        return self.began_in is asyncio.current_task() and self.holds_write_lock()
+
+    def holds_write_lock(self) -> bool:
+        """Whether an open transaction is known to keep other writers out."""
+        return self._running and self.statements.holds_write_lock and self.in_transaction
 
     def new_cursor(self) -> Cursor:
         """Make a cursor, which needs no trip to the thread."""
@@ -187,8 +192,13 @@ class Connection(aiosqlite.Connection):
         )
 
     @property
+    def in_transaction(self) -> bool:
+        raw = self._conn
+        return self.statements.is_open if self.worker.unfinished else raw.in_transaction
+
+    @property
     def total_changes(self) -> int:
-        return self._conn.total_changes - self.session.changes_before_lease
+        return self.statements.total_changes - self.session.changes_before_lease
 
     async def close(self) -> None:
         await asyncio.shield(self.stop())

@@ -39,7 +39,7 @@ class WriteLock:
         self.is_known_to_write = database.writes.get
 
     def refuse_if_held_by(self, conn: Any) -> None:
-        if conn._running and conn.statements.holds_write_lock:
+        if conn.holds_write_lock():
             raise OwnLock
 
     def set_patience(self, conn: Any, check: Callable[[BaseException], None] | None) -> None:

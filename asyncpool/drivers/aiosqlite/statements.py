@@ -43,6 +43,10 @@ class Statements:
         self.is_managed = False  # inside `Pool.transaction`
         self.lost_to: str | None = None  # why SQLite rolled back behind the borrower's back
         self.pragmas_before: dict[str, Any] = {}  # those that one transaction has changed
+        # As the last job left them. Asking a recent SQLite instead would block the loop, and
+        # with it every thread, for as long as a statement runs.
+        self.is_open = self.holds_write_lock = False
+        self.total_changes = 0
         self._took_lock = False
         self._changes_before = 0
 
@@ -51,10 +55,10 @@ class Statements:
         """Whether a rollback would lose work, or already has."""
         return self.lost_to is not None or (self.raw.in_transaction and self._has_changed())
 
-    @property
-    def holds_write_lock(self) -> bool:
-        """Whether the open transaction is known to keep other writers out."""
-        return self.raw.in_transaction and (self._took_lock or self._has_changed())
+    def publish(self) -> None:
+        """Update what the loop may read while a later job runs."""
+        self.is_open, self.total_changes = self.raw.in_transaction, self.raw.total_changes
+        self.holds_write_lock = self.is_open and (self._took_lock or self._has_changed())
 
     def _has_changed(self) -> bool:
         return self.session.altered_schema or self.raw.total_changes != self._changes_before

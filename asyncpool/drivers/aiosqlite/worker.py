@@ -31,6 +31,7 @@ class Worker:
         self.interrupt: Callable[[], object] = lambda: None
         # Called in the thread after an interrupt, and before the last job.
         self.close_cursors: Callable[[], object] = lambda: None
+        self.after_job: Callable[[], object] = lambda: None  # called in the thread
         self.was_interrupted = False  # during the running job
         self._running: asyncio.Future[Any] | None = None
         self._interrupting = threading.Lock()
@@ -84,7 +85,10 @@ class Worker:
                     raise ValueError("Connection closed")
                 if future is None or not future.cancelled():
                     with self.busy:
-                        report[1] = job()
+                        try:
+                            report[1] = job()
+                        finally:
+                            self.after_job()
             except BaseException as error:
                 report[2] = error
             with self._interrupting:  # so that no interrupt lands on the next job
