@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any
 
 from asyncpool.admission import Admission
@@ -53,7 +52,6 @@ class Engine(Runtime):
         self.starts_on_demand = False  # in a forked child, where nobody will call open()
         self._finished = self._outlived_loop = False
         self._curfew: Curfew | None = None
-        self._open_failure: tuple[Exception, TracebackType | None] | None = None
         self._rebalance_due = False
         self._progress = asyncio.Event()
         # Summaries of the state above, so that the usual acquire and release test one thing each.
@@ -78,17 +76,12 @@ class Engine(Runtime):
             lambda: self.proofs > 0 or (limit == 0 and self.connect_error is not None),
             limit or None,
         )
-        if not (self.proofs or self.stopping):
-            error = self.connect_error
-            if not isinstance(error, Exception):
-                headline = f"no connection within open_timeout {limit:g}s"
-                error = PoolTimeout(self.explainer.explain(headline))
-            self._open_failure = error, error.__traceback__
-        if self._open_failure is not None and not self.proofs:
-            # The first open() to fail closes the pool, but all should hear the real reason.
-            error, traceback = self._open_failure
-            raise error.with_traceback(traceback)
         self.require_open()
+        if not self.proofs:
+            if isinstance(self.connect_error, Exception):
+                raise self.connect_error.with_traceback(self.connect_traceback)
+            headline = f"no connection within open_timeout {limit:g}s"
+            raise PoolTimeout(self.explainer.explain(headline))
 
     def require_open(self) -> None:
         """Raise unless the pool is open, on the loop that is running here."""

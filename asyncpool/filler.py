@@ -161,7 +161,8 @@ class Filler:
         if self.failures:
             runtime.events.log(logging.INFO, "connected after %d failed attempts", self.failures)
         took = now - entry.born
-        self.failures, runtime.connect_error = 0, None
+        self.failures = 0
+        runtime.connect_error = runtime.connect_traceback = None
         self._window = min(self._window + 1, _WIDEST_WINDOW)
         self._connect_patience = max(_CONNECT_PATIENCE, 2 * took)
         runtime.proofs += 1
@@ -178,7 +179,7 @@ class Filler:
         self._window = 1
         self._failed_at = now
         self._backoff_jitter = random.uniform(0.6, 1)
-        runtime.connect_error = error
+        runtime.connect_error, runtime.connect_traceback = error, error.__traceback__
         runtime.counters.connect_failures += 1
         # A failure that open() is about to raise needs no second report.
         if isinstance(error, Exception) and (runtime.proofs or runtime.config.open_timeout != 0):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from types import TracebackType
 from typing import Any
 
 from asyncpool.bag import Bag
@@ -36,6 +37,7 @@ class Runtime:
         self.generation = 0
         self.proofs = 0  # connects and pings that succeeded
         self.connect_error: BaseException | None = None  # until a connect succeeds
+        self.connect_traceback: TracebackType | None = None  # or each raise would add to it
         self.stopping = False
         self.adopt(config)
 

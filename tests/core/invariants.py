@@ -12,7 +12,7 @@ def check_always(pool):
     # 1. Never more than max_size, except while draining after a shrink.
     size = len(bag.entries)
     assert size <= max(pool.config.max_size, _sizes.get(engine, 0))
-    _sizes[engine] = size
+    _sizes[engine] = max(size, pool.config.max_size)  # it may grow and be shrunk in one turn
 
     # 2. An entry has one state and at most one lease.
     reserved = (bag.connecting, bag.checking, bag.resetting, bag.closing)

@@ -193,3 +193,11 @@ async def test_a_lease_from_before_a_reopen_does_not_touch_the_new_run():
         await pool.release(old)
         assert pool.stats().in_use == 1
     assert connector.calls["pool_closed"] == 1
+
+
+@virtual
+async def test_cancelling_one_open_leaves_the_others_to_finish():
+    pool = new_pool(FakeConnector(connect=takes(1)))
+    first, second = await started(pool.open()), await started(pool.open())
+    first.cancel()
+    assert (await second).is_open
