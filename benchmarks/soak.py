@@ -72,6 +72,10 @@ class Load:
             except of_faults:
                 self.errors += 1
                 await asyncio.sleep(0.005)
+            except asyncpg.InternalClientError as error:
+                # What asyncpg says if the server's goodbye came between a borrower's statements.
+                require("another operation (2)" in str(error), repr(error))
+                self.errors += 1
 
     async def write(self, number):
         await self.pool.execute(self.driver.sql(WRITE), number)

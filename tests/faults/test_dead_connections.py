@@ -16,7 +16,7 @@ from tests.conformance.database import INSERT, ServerDatabase
 from tests.conformance.drivers import POSTGRES, on
 from tests.rig import Postgres, eventually
 
-from .checks import PATIENCE, filled, full_capacity
+from .checks import PATIENCE, cancelled, filled, full_capacity
 
 
 async def test_a_connection_is_checked_after_the_process_was_frozen(db, link, monkeypatch):
@@ -56,8 +56,9 @@ async def test_connections_that_die_in_several_ways_at_once_free_one_slot_each(d
         await driver.rows(idle_in_hand, "select 1")
     for conn in (idle_in_hand, evicted, evicted):
         await pool.release(conn)
-    outcomes = await asyncio.gather(*running, return_exceptions=True)
-    assert all(isinstance(outcome, BaseException) for outcome in outcomes)
+    await cancelled(running[0])
+    await asyncio.wait(running, timeout=PATIENCE)
+    assert running[1].exception()
 
     await full_capacity(driver, pool)
     stats = (await filled(pool)).stats()
