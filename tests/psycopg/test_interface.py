@@ -285,6 +285,22 @@ async def test_a_cancelled_transaction_block_ends_on_a_silent_network(open_pool,
     link.restore()
 
 
+async def test_a_farewell_that_was_read_with_a_reply_is_not_missed(postgres, url, open_pool):
+    pool = await open_pool(
+        reset="transaction", validate_after=600, connect_args={"autocommit": True}
+    )
+    with psycopg.connect(url, application_name="rig") as blocker:
+        async with pool.acquire() as conn:
+            # A backend that has had temp tables reads pg_depend between its farewell and its exit.
+            await conn.execute("create temp table scratch ()")
+            blocker.execute("lock table pg_depend")
+            blocker.execute("select pg_terminate_backend(%s)", [conn.info.backend_pid])
+            await eventually(lambda: postgres.sql("select 1 from pg_locks where not granted"))
+            conn.pgconn.consume_input()
+        async with asyncio.timeout(20):
+            assert await pool.fetchval("select 1") == 1
+
+
 async def test_a_borrower_may_watch_the_socket_itself(postgres, url, pool):
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     async with pool.acquire() as conn:

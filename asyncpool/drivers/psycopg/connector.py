@@ -92,17 +92,20 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
         conn.session.link.drop()
 
     async def ping(self, conn: Any) -> None:
+        if error := conn.session.last_words():
+            raise error
         await conn.session.run(self.config.ping_query or "SELECT 1")
         self._check_write_access(conn.session)
 
     def needs_ping(self, conn: Any) -> bool:
-        return bool(conn.closed) or has_input(conn.session.link.fileno)
+        session: Session = conn.session
+        return bool(conn.closed or session.last_words()) or has_input(session.link.fileno)
 
     def try_reset(self, conn: Any, whole_session: bool) -> bool:
         session: Session = conn.session
         if whole_session or conn.pgconn.transaction_status != IDLE or not session.is_at_rest:
             return False
-        if conn._num_transactions or conn._tpc:
+        if conn._num_transactions or conn._tpc or session.last_words():
             return False
         if session.is_altered:
             session.restore_client()
@@ -136,6 +139,8 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
         session: Session = conn.session
         if not session.is_at_rest:
             await session.come_to_rest()
+        if error := session.last_words():
+            raise error
         conn._num_transactions, conn._tpc, conn._pipeline = 0, None, None
         if session.is_altered:
             session.restore_client()
@@ -147,6 +152,8 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
         is_reset, session.is_reset = session.is_reset, False
         if not is_reset:
             await session.reset()
+        if error := session.last_words():
+            raise error
         self._check_write_access(session)
 
     def _check_write_access(self, session: Session) -> None:
@@ -158,7 +165,7 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
         session: Session = conn.session
         if isinstance(error, postgres.Demoted):
             return Fault.FAILOVER
-        if conn.closed:
+        if conn.closed or error is session.last_words():
             return Fault.DEAD
         if not isinstance(error, psycopg.Error):
             return Fault.NONE

@@ -65,11 +65,24 @@ class Dialer:
             head_start = _HEAD_START if is_choosy else _PREFERRED_HEAD_START
             conn = await _first_to_connect(addresses, attempt, head_start)
         conn.prepared_max = cache_size or conn.prepared_max
-        is_tuned = any(name.startswith(("keepalives_", "tcp_user_timeout")) for name in parameters)
-        if not is_tuned and str(parameters.get("keepalives")) != "0":
-            with conn.session.link.socket() as sock:
-                enable_keepalive(sock)
+        _keep_alive(conn)
         return conn
+
+
+def _keep_alive(conn: AsyncConnection) -> None:
+    """Fill in what libpq was not told, and would leave to the system's hours."""
+    given = {option.keyword.decode(): option.val for option in conn.pgconn.info if option.val}
+    if given.get("keepalives") == b"0":
+        return
+    tuning: dict[str, Any] = {
+        name: int(given[f"keepalives_{name}"])
+        for name in ("idle", "interval", "count")
+        if f"keepalives_{name}" in given
+    }
+    if "tcp_user_timeout" in given:
+        tuning["user_timeout"] = int(given["tcp_user_timeout"]) / 1000
+    with conn.session.link.socket() as sock:
+        enable_keepalive(sock, **tuning)
 
 
 async def _first_to_connect(addresses: list[Any], attempt: Any, head_start: float) -> Any:

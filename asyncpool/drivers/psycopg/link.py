@@ -46,7 +46,7 @@ class Link:
         #: Whether the last exchange to start on a working transaction found it already begun.
         self.had_work = False
         self._is_shared = False
-        self._is_watching = False
+        self._watch: asyncio.TimerHandle | None = None  # set while the socket is registered
         self._is_busy = False
         self._is_dropped = False
         self._exchange: tuple[PQGen[Any], Context, asyncio.Future[Any]] | None = None
@@ -74,9 +74,8 @@ class Link:
                 if wanted == _WANTS_INPUT:
                     reply = self._loop.create_future()
                     self._exchange = (gen, copy_context(), reply)
-                    if not self._is_watching:
-                        Context().run(self._loop.add_reader, self.fileno, self._on_input)
-                        self._is_watching = True
+                    if self._watch is None:
+                        Context().run(self._start_watching)
                     result = await reply
                     if result is not _UNFINISHED:
                         return result
@@ -115,9 +114,20 @@ class Link:
         if self._exchange is None:
             self._stop_watching()
 
+    def _start_watching(self) -> None:
+        self._loop.add_reader(self.fileno, self._on_input)
+        self._watch = self._loop.call_later(_POLL_INTERVAL, self._renew_watch)
+
+    def _renew_watch(self) -> None:
+        # uvloop reports a reset socket once and then forgets it, perhaps before all has been read.
+        self._stop_watching()
+        if self._exchange is not None and not self._exchange[2].done():
+            self._start_watching()
+
     def _stop_watching(self) -> None:
-        if self._is_watching:
-            self._is_watching = False
+        if self._watch is not None:
+            self._watch.cancel()
+            self._watch = None
             self._loop.remove_reader(self.fileno)
 
     async def discard_statement(self) -> None:

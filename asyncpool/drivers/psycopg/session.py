@@ -78,6 +78,23 @@ class Session:
         self._cache_at_last_reset: object = None
         self.drift_check_for: object = None
 
+        # libpq takes an error that comes between statements for a notice.
+        self._last_words: psycopg.Error | None = None
+        self._pass_notice_on = conn.pgconn.notice_handler
+        conn.pgconn.notice_handler = self._on_notice
+
+    def _on_notice(self, notice: PGresult) -> None:
+        if notice.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) in (b"FATAL", b"PANIC"):
+            reason = notice.get_error_message(self.pgconn._encoding)
+            self._last_words = psycopg.OperationalError(f"the server is hanging up: {reason}")
+        if self._pass_notice_on is not None:
+            self._pass_notice_on(notice)
+
+    def last_words(self) -> psycopg.Error | None:
+        """The error with which the server ended the session, if that has been read."""
+        self.pgconn.is_busy()  # which parses what has been read
+        return self._last_words
+
     def record_statements(self) -> None:
         """Note what is executed, until `mark_baseline`."""
         cache = self.conn._prepared
