@@ -53,7 +53,8 @@ async def test_connections_that_die_in_several_ways_at_once_free_one_slot_each(d
     running[0].cancel()
     pool.evict(evicted)
     with pytest.raises(Exception, match=r"(?i)connection|server"):
-        await driver.rows(idle_in_hand, "select 1")
+        async with asyncio.timeout(PATIENCE / 2):
+            await driver.rows(idle_in_hand, "select 1")
     for conn in (idle_in_hand, evicted, evicted):
         await pool.release(conn)
     await cancelled(running[0])
