@@ -50,7 +50,7 @@ class Engine(Runtime):
 
         self.started = False
         self.starts_on_demand = False  # in a forked child, where nobody will call open()
-        self._finished = self._outlived_loop = False
+        self._finished = self.outlived_loop = False
         self._curfew: Curfew | None = None
         self._rebalance_due = False
         self._progress = asyncio.Event()
@@ -86,7 +86,7 @@ class Engine(Runtime):
     def require_open(self) -> None:
         """Raise unless the pool is open, on the loop that is running here."""
         if self.stopping:
-            if self._outlived_loop:
+            if self.outlived_loop:
                 self.require_own_loop()
             raise self._closed_error()
         if not self.started:
@@ -208,7 +208,7 @@ class Engine(Runtime):
         if self._finished:
             return
         await asyncio.sleep(0)  # the application's generators are being closed too, and may borrow
-        self._outlived_loop = not self.stopping
+        self.outlived_loop = not self.stopping
         self._stop()
         for loan in self.bag.loans():
             if loan.task is None or loan.task.done():

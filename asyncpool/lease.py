@@ -43,7 +43,7 @@ class Lease(Loan, Generic[Conn]):
 
     @classmethod
     def new(cls, engine: Engine, timeout: float | None, label: object, caller: FrameType) -> Self:
-        # Not __init__, which CPython calls by a slower road.
+        """For the pool: this stands in for `__init__`, which CPython calls by a slower road."""
         lease = cls()
         lease.engine = engine
         lease.timeout = timeout
@@ -193,6 +193,7 @@ class Lease(Loan, Generic[Conn]):
             raise
 
     def saw(self, error: BaseException) -> None:
+        """For handles: act on an error that the connection raised."""
         # A call that outlasts the lease can still leave the connection unfit for the next one.
         entry = self.entry or getattr(self, "settling", None)
         if entry is not None and entry.conn is not None:
@@ -216,6 +217,7 @@ class Lease(Loan, Generic[Conn]):
         engine.emit_soon("on_release", held)
 
     def released_error(self) -> ConnectionReleased:
+        """For handles: the error to raise once the lease is over."""
         subject = f"the connection borrowed at {borrowed_at(self)}"
         if self.ending is not None:
             return self.engine.connector.released_error(f"{subject} is gone: {self.ending}")

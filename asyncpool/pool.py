@@ -235,7 +235,7 @@ class Pool(Queries[Conn]):
             # Finalizers would say goodbye on the parent's sockets, so none of it is ever freed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
             self._renew()
-            self._engine.starts_on_demand = not inherited.stopping
+            self._engine.starts_on_demand = not inherited.stopping or inherited.outlived_loop
             inherited.disown("it belongs to the process that forked this one")
 
 

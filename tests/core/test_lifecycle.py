@@ -5,6 +5,7 @@ import traceback
 
 import pytest
 
+import asyncpool
 from asyncpool import ConnectionReleased, PoolClosed, PoolTimeout
 from tests.core.fakes import BareConnector, FakeConnector, hang, refuse, swallow_cancel, takes
 from tests.core.invariants import check_closed
@@ -73,6 +74,25 @@ async def test_concurrent_opens_all_hear_the_real_error_without_piling_up_its_tr
     errors = await asyncio.gather(*(pool.open() for _ in range(50)), return_exceptions=True)
     assert {type(error) for error in errors} == {ConnectionRefusedError}
     assert len(traceback.extract_tb(errors[-1].__traceback__)) < 15
+
+
+@virtual
+async def test_cancelling_one_open_leaves_the_others_to_finish():
+    pool = new_pool(FakeConnector(connect=lambda *_: asyncio.sleep(1)))
+    first, second = await started(pool.open()), await started(pool.open())
+    first.cancel()
+    assert await second is pool
+    assert first.cancelled() and pool.is_open
+
+
+@virtual
+async def test_an_async_listener_is_refused():
+    class Async(asyncpool.Listener):
+        async def on_release(self, held):
+            pass
+
+    with pytest.raises(asyncpool.ConfigError, match="on_release must not be async"):
+        new_pool().add_listener(Async())
 
 
 @virtual

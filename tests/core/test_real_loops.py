@@ -202,3 +202,27 @@ def test_a_forked_child_starts_afresh_and_leaves_the_parents_connections_alone()
     )
     assert result.returncode == 0, result.stderr
     assert "it belongs to the process that forked this one" in result.stdout
+
+
+def test_a_child_forked_after_the_opening_loop_has_ended_starts_afresh():
+    program = """
+        import asyncio, os
+        import asyncpool
+        from tests.core.fakes import FakeConnector
+
+        pool = asyncpool.create_pool(FakeConnector())
+        asyncio.run(pool.open())
+
+        async def child():
+            async with pool.acquire() as conn:
+                await conn.query()
+            print("served")
+
+        if os.fork() == 0:
+            asyncio.run(child())
+        else:
+            assert os.wait()[1] == 0
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("served\n", "")
