@@ -14,6 +14,7 @@ from psycopg.types import TypeInfo
 from psycopg.types.string import TextLoader
 
 from asyncpool import ConnectionReleased, UncommittedWork
+from tests.conformance.cancelling import by_anyio, by_cancelling_twice, by_timeout
 from tests.rig import eventually
 
 INSERT = "insert into items values (%s)"
@@ -259,6 +260,23 @@ async def test_a_timeout_stops_the_statement_and_the_lease_goes_on(open_pool):
             async with asyncio.timeout(0.05):
                 await conn.execute("insert into items select 1 from pg_sleep(60)")
         assert await value(conn, "select count(*) from items") == 0
+
+
+@pytest.mark.parametrize("cancel", [by_timeout, by_cancelling_twice, by_anyio])
+@pytest.mark.parametrize("is_explicit", [False, True])
+async def test_a_cancelled_pipeline_is_stopped_and_keeps_its_connection(
+    open_pool, cancel, is_explicit
+):
+    pool = await open_pool(validation_timeout=10)
+
+    async def work():
+        async with pool.transaction() as conn:
+            async with conn.pipeline() if is_explicit else contextlib.nullcontext():
+                slow = "insert into items select %s from pg_sleep(60)"
+                await conn.cursor().executemany(slow, [[1], [2]])
+
+    await cancel(work(), 0.05)
+    assert (await ids(pool), pool.stats().connects) == ([], 1)
 
 
 async def test_anyio_cancelling_a_transaction_block_keeps_the_connection(open_pool):

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextvars import Context, copy_context
 from typing import Any
 
+import psycopg
 from psycopg import errors, generators, pq, waiting
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn
@@ -35,9 +37,9 @@ _UNFINISHED = object()
 class Link:
     """Runs the exchanges of one connection, one at a time."""
 
-    def __init__(self, pgconn: PGconn, send_cancel: Callable[[], Awaitable[None]]) -> None:
-        self._pgconn = pgconn
-        self._send_cancel = send_cancel
+    def __init__(self, conn: psycopg.AsyncConnection[Any]) -> None:
+        self._conn = conn
+        self._pgconn = pgconn = conn.pgconn
         self._loop = asyncio.get_running_loop()
         self.fileno = pgconn.socket
         #: How long a cancelled exchange may take to end, before the connection is dropped.
@@ -83,6 +85,8 @@ class Link:
             self._stop_watching()
             return await waiting.wait_async(rest, pgconn.socket, interval, timeout)
         except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):
+            if (pipeline := self._conn._pipeline) is not None:
+                vars(pipeline)["_exit"] = functools.partial(self._leave_pipeline, pipeline)
             if pgconn.transaction_status == ACTIVE and not self._is_dropped:
                 self._cancel(gen)
             raise
@@ -130,6 +134,16 @@ class Link:
             self._watch = None
             self._loop.remove_reader(self.fileno)
 
+    def _leave_pipeline(self, pipeline: Any, error: BaseException | None) -> None:
+        """Stands in for psycopg's method, whose error would replace the cancellation."""
+        pipeline.level -= 1
+        if pipeline.level or self._pgconn.transaction_status == BROKEN:
+            return
+        if self.settling is not None or not _left_pipeline_mode(self._pgconn):
+            gen = _skip_pipeline(self._pgconn)
+            next(gen)
+            self._cancel(gen)
+
     async def discard_statement(self) -> None:
         """Stop a statement that no exchange is waiting for, and skip its results."""
         gen = _skip_results(self._pgconn)
@@ -140,19 +154,22 @@ class Link:
     def _cancel(self, gen: PQGen[Any]) -> None:
         """Have the server stop its statement, and finish `gen`, before any other exchange."""
         self._stop_watching()
+        work = self._settle(gen, after=self.settling)
         self.settling = asyncio.Task(
-            self._settle(gen), loop=self._loop, name="asyncpool cancel", context=Context()
+            work, loop=self._loop, name="asyncpool cancel", context=Context()
         )
         self.settling.add_done_callback(self._settled, context=Context())
 
     async def settled(self) -> None:
-        if self.settling is not None:
+        while self.settling is not None:
             await asyncio.wait([self.settling])
 
-    async def _settle(self, gen: PQGen[Any]) -> None:
+    async def _settle(self, gen: PQGen[Any], after: asyncio.Task[None] | None) -> None:
         async with asyncio.timeout(self.patience):
+            if after is not None:
+                await after
             while True:
-                await self._send_cancel()
+                await self._conn.cancel_safe(timeout=0)
                 try:
                     await waiting.wait_async(
                         _resumed(gen), self.fileno, _POLL_INTERVAL, _CANCEL_AGAIN
@@ -164,7 +181,8 @@ class Link:
                 return
 
     def _settled(self, task: asyncio.Task[None]) -> None:
-        self.settling = None
+        if self.settling is task:
+            self.settling = None
         self._is_dropped |= task.cancelled() or task.exception() is not None
         if self._is_dropped:
             self._let_go()
@@ -207,6 +225,22 @@ def _resumed(gen: PQGen[Any]) -> PQGen[Any]:
             wanted = gen.send((yield wanted))
     except StopIteration as done:
         return done.value
+
+
+def _left_pipeline_mode(pgconn: PGconn) -> bool:
+    try:
+        pgconn.exit_pipeline_mode()
+    except errors.OperationalError:
+        return False
+    return True
+
+
+def _skip_pipeline(pgconn: PGconn) -> PQGen[None]:
+    yield waiting.WAIT_RW
+    pgconn.pipeline_sync()
+    yield from generators.send(pgconn)
+    while pgconn.transaction_status != BROKEN and not _left_pipeline_mode(pgconn):
+        yield from generators.fetch(pgconn)
 
 
 def _skip_results(pgconn: PGconn) -> PQGen[None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 from weakref import WeakSet
@@ -62,7 +61,7 @@ class Session:
     def __init__(self, conn: AsyncConnection) -> None:
         self.conn = conn
         self.pgconn = conn.pgconn
-        self.link = Link(conn.pgconn, functools.partial(conn.cancel_safe, timeout=0))
+        self.link = Link(conn)
         self.init_texts: list[str] = []
         self.born_writable = False
         self.condemned_from = 0.0
