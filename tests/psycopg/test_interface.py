@@ -275,7 +275,7 @@ async def test_a_cancelled_pipeline_is_stopped_and_keeps_its_connection(
                 slow = "insert into items select %s from pg_sleep(60)"
                 await conn.cursor().executemany(slow, [[1], [2]])
 
-    await cancel(work(), 0.05)
+    assert await cancel(work(), 0.05)
     assert (await ids(pool), pool.stats().connects) == ([], 1)
 
 
