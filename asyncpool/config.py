@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import inspect
 import itertools
 import math
 import re
@@ -94,6 +95,16 @@ class Config:
     def cleanup_timeout(self) -> float:
         """Deadline for settling, rolling back and resetting a returned connection."""
         return 2 * (self.validation_timeout or 5)
+
+    async def connect_arguments(self) -> Arguments:
+        """Get the driver's keywords for one connect."""
+        source = self.connect_args or {}
+        arguments = source() if callable(source) else source
+        if inspect.isawaitable(arguments):
+            arguments = await arguments
+        if not isinstance(arguments, Mapping):
+            raise ConfigError(f"connect_args must give a mapping, not {type(arguments).__name__}")
+        return arguments
 
     def changed(self, options: Mapping[str, Any]) -> Config:
         """Return this configuration with `options` laid over it."""

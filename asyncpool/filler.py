@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import random
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from asyncpool.entry import Entry
-from asyncpool.errors import ConfigError, PoolError
+from asyncpool.errors import PoolError
 from asyncpool.events import describe
 from asyncpool.runtime import Runtime
 from asyncpool.stats import CloseReason
@@ -125,7 +123,7 @@ class Filler:
 
     async def _connect(self, entry: Entry) -> None:
         connector, config = self._runtime.connector, self._runtime.config
-        conn = await connector.connect(**await self._connect_arguments())
+        conn = await connector.connect(**await config.connect_arguments())
         if conn is None:
             raise PoolError(f"{type(connector).__name__}.connect returned None")
         if entry not in self._bag.connecting:
@@ -141,15 +139,6 @@ class Filler:
         await connector.set_baseline(conn)
         if config.ping_query is not None:
             await connector.ping(conn)  # so that a mistake in it shows at once
-
-    async def _connect_arguments(self) -> Mapping[str, Any]:
-        source = self._runtime.config.connect_args or {}
-        arguments = source() if callable(source) else source
-        if inspect.isawaitable(arguments):
-            arguments = await arguments
-        if not isinstance(arguments, Mapping):
-            raise ConfigError(f"connect_args must give a mapping, not {type(arguments).__name__}")
-        return arguments
 
     def _connected(self, entry: Entry, error: BaseException | None) -> None:
         runtime = self._runtime

@@ -142,11 +142,14 @@ class Lease(Loan, Generic[Conn]):
         read_clock = engine.clock.now
         entry.idle_since = now = read_clock()
         engine.counters.checkout_time += now - self.since
-        if engine.plain_returns and not (self.used or self.reported or entry.retire_for):
+        if not engine.plain_returns:
+            engine.recycler.count_use(entry)
+        is_clean = not self.used or (not audit and engine.recycler.reset_at_once(entry, self, now))
+        if is_clean and engine.plain_returns and not (self.reported or entry.retire_for):
             if not engine.bag.requite(entry, now):
                 engine.changed()
             return None
-        cleaning = engine.recycler.recycle(entry, self, now, audit=audit)
+        cleaning = engine.recycler.recycle(entry, self, now, is_clean=is_clean, audit=audit)
         if self.reported or not engine.plain_returns:
             self._report_end(now - self.since)
         return cleaning

@@ -37,18 +37,38 @@ class Recycler:
         self._runtime = runtime
         self._upkeep = upkeep
 
-    def recycle(self, entry: Entry, loan: Loan, now: float, *, audit: bool) -> Cleaning | None:
-        """Take over a returned entry. Returns the work still going on, if there is any."""
-        runtime = self._runtime
-        config = runtime.config
+    def count_use(self, entry: Entry) -> None:
+        config = self._runtime.config
         entry.uses += 1
         if config.max_uses is not None and entry.uses >= config.max_uses:
             entry.retire_for = entry.retire_for or CloseReason.MAX_USES
-        if not loan.used:
-            self._upkeep.restock(entry, now)
-            return None
-        if not (audit or loan.in_flight) and self._try_reset(entry):
-            runtime.mark_alive(entry, now)
+
+    def reset_at_once(self, entry: Entry, loan: Loan, now: float) -> bool:
+        """Have the connector clean a used connection without waiting, if it can."""
+        runtime = self._runtime
+        if loan.in_flight:
+            return False
+        if entry.retire_for is not None:
+            # It is about to be closed, but closing could cut short a cancel that is under way.
+            return entry.retire_for in (CloseReason.BROKEN, CloseReason.INTERRUPTED)
+        mode = runtime.config.reset
+        try:
+            if callable(mode) or not runtime.connector.try_reset(entry.conn, mode == "session"):
+                return False
+        except Exception as error:
+            runtime.events.warn("try_reset", "the connector's try_reset raised", error=error)
+            return False
+        runtime.counters.quick_resets += 1
+        runtime.mark_alive(entry, now)
+        return True
+
+    def recycle(
+        self, entry: Entry, loan: Loan, now: float, *, is_clean: bool, audit: bool
+    ) -> Cleaning | None:
+        """Take over a returned entry. Returns the work still going on, if there is any."""
+        runtime = self._runtime
+        config = runtime.config
+        if is_clean:
             self._upkeep.restock(entry, now)
             return None
 
@@ -69,21 +89,6 @@ class Recycler:
                 "rolled back uncommitted writes on the connection borrowed at %s",
                 place,
             )
-
-    def _try_reset(self, entry: Entry) -> bool:
-        runtime = self._runtime
-        if entry.retire_for is not None:
-            # It is about to be closed, but closing could cut short a cancel that is under way.
-            return entry.retire_for in (CloseReason.BROKEN, CloseReason.INTERRUPTED)
-        mode = runtime.config.reset
-        try:
-            if callable(mode) or not runtime.connector.try_reset(entry.conn, mode == "session"):
-                return False
-        except Exception as error:
-            runtime.events.warn("try_reset", "the connector's try_reset raised", error=error)
-            return False
-        runtime.counters.quick_resets += 1
-        return True
 
     async def _clean(self, cleaning: Cleaning) -> None:
         runtime, entry = self._runtime, cleaning.entry

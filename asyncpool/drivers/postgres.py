@@ -6,8 +6,8 @@ to `client_encoding`, `standard_conforming_strings` or `search_path`.
 
 from __future__ import annotations
 
+import functools
 import re
-import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -34,6 +34,7 @@ PREPARED_QUERY = "SELECT name, from_sql FROM pg_catalog.pg_prepared_statement()"
 
 # PgBouncer carries these from one server connection to the next, if they are set at start-up.
 _PGBOUNCER_SETTINGS = ("application_name", "datestyle", "timezone", "standard_conforming_strings")
+_NOT_ONE_VALUE = (bytes, list, tuple, set, dict)
 _DOTTED_NAME = r"[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+"
 
 # What `init` can make but a reset cannot make again: the statement that would destroy it, and
@@ -50,10 +51,6 @@ _FIXTURES = {
 Fetch = Callable[[str], Awaitable[Sequence[Sequence[Any]]]]
 
 
-class Demoted(Exception):
-    """A session that should take writes has turned read-only."""
-
-
 @dataclass(frozen=True, slots=True)
 class Baseline:
     """The state of a new session, to which every reset returns."""
@@ -67,7 +64,10 @@ class Baseline:
     def reset_statements(self) -> list[str]:
         """DISCARD ALL, less what would drop prepared statements, plus the baseline."""
         calls = [call for call in (_UNLOCK,) if call not in self.fixtures]
-        calls += _set_config_calls(self.settings)
+        if self.settings:
+            calls.append(f"ARRAY[{', '.join(_set_config_calls(self.settings))}]")
+        # None of them gives NULL, so all are run, and there is no row to send.
+        never = " OR ".join(f"{call} IS NULL" for call in calls) or "false"
         statements = [
             "RESET ALL",  # first, as it lifts any timeout that the borrower left
             "SET SESSION AUTHORIZATION DEFAULT",
@@ -76,7 +76,7 @@ class Baseline:
             *(f"LISTEN {identifier(channel)}" for channel in self.channels),
             "DISCARD TEMP",
             "DISCARD SEQUENCES",
-            f"SELECT {', '.join(calls)}",
+            f"SELECT WHERE {never}",
         ]
         return [statement for statement in statements if statement not in self.fixtures]
 
@@ -170,18 +170,25 @@ def transaction_modes(readonly: bool, isolation: str | None) -> str:
 
 def local_settings(settings: Mapping[str, Any], placeholder: str = "${}") -> tuple[str, list[str]]:
     """A statement and its parameters that apply `settings` until the transaction ends."""
-    values = [text for pair in _in_settable_order(setting_texts(settings)).items() for text in pair]
+    values: list[str] = []
+    for pair in _in_settable_order(setting_texts(settings)).items():
+        values += pair
+    return _set_locally(len(values), placeholder), values
+
+
+@functools.lru_cache(maxsize=64)
+def _set_locally(parameters: int, placeholder: str) -> str:
     calls = (
         f"pg_catalog.set_config({placeholder.format(at)}, {placeholder.format(at + 1)}, true)"
-        for at in range(1, len(values), 2)
+        for at in range(1, parameters, 2)
     )
-    return f"SELECT {', '.join(calls)}", values
+    return f"SELECT WHERE ARRAY[{', '.join(calls)}] IS NULL"  # in order, and with no row to send
 
 
 def setting_texts(settings: Mapping[str, Any]) -> dict[str, str]:
     texts = {}
     for name, value in settings.items():
-        if value is None or isinstance(value, bytes | list | tuple | set | dict):
+        if value is None or isinstance(value, _NOT_ONE_VALUE):
             raise ConfigError(f"setting {name!r} needs one value, not a {type(value).__name__}")
         if isinstance(value, bool):
             value = "on" if value else "off"
@@ -212,25 +219,6 @@ def aborted_transaction() -> UncommittedWork:
         "the transaction was rolled back, not committed: a statement in it failed, and the error "
         "was caught. Let it propagate, or run that statement in a savepoint"
     )
-
-
-class WriteAccess:
-    """Tells a demoted primary from a server that was chosen for being read-only."""
-
-    # New connections may reach the old primary until DNS catches up. They get this long before
-    # another refused write replaces them all again.
-    _SETTLING_TIME = 1.0
-
-    def __init__(self) -> None:
-        self.expected = False  # some connection of this pool could write
-
-    def condemned_from(self, writable: bool) -> float:
-        """For a new connection: the time from which a refused write shows a failover."""
-        self.expected |= writable
-        return time.monotonic() + (0 if writable else self._SETTLING_TIME)
-
-    def is_lost(self, condemned_from: float) -> bool:
-        return self.expected and time.monotonic() >= condemned_from
 
 
 def literal(text: str) -> str:

@@ -136,3 +136,20 @@ async def test_terminate_on_a_handle_frees_the_slot(make_pool):
         conn.terminate()
         await eventually(lambda: pool.stats().idle == 1)
         assert await pool.fetchval("select pg_backend_pid()") != pid
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+async def test_a_tracer_inside_asyncpg_sees_cached_statements(make_pool, monkeypatch, when):
+    seen, execute = [], asyncpg.Connection._execute
+
+    def traced(self, query, *args, **options):
+        seen.append(query)
+        return execute(self, query, *args, **options)
+
+    if when == "before":
+        monkeypatch.setattr(asyncpg.Connection, "_execute", traced)
+    async with make_pool() as pool:
+        monkeypatch.setattr(asyncpg.Connection, "_execute", traced)
+        for _ in range(3):
+            await pool.fetchval("select 1")
+    assert seen == ["select 1"] * 3

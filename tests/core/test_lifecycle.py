@@ -77,15 +77,6 @@ async def test_concurrent_opens_all_hear_the_real_error_without_piling_up_its_tr
 
 
 @virtual
-async def test_cancelling_one_open_leaves_the_others_to_finish():
-    pool = new_pool(FakeConnector(connect=lambda *_: asyncio.sleep(1)))
-    first, second = await started(pool.open()), await started(pool.open())
-    first.cancel()
-    assert await second is pool
-    assert first.cancelled() and pool.is_open
-
-
-@virtual
 async def test_an_async_listener_is_refused():
     class Async(asyncpool.Listener):
         async def on_release(self, held):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import re
 import select
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +20,7 @@ from asyncpool.drivers.asyncmy.dialer import Dialer
 from asyncpool.drivers.asyncmy.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.asyncmy.reset import Reset, bare_reset
 from asyncpool.drivers.asyncmy.session import AUTOCOMMIT, IN_TRANSACTION, Session
-from asyncpool.drivers.postgres import Demoted, WriteAccess
+from asyncpool.drivers.failover import Demoted, WriteAccess
 from asyncpool.drivers.sockets import has_input
 from asyncpool.errors import ConfigError
 
@@ -68,11 +67,7 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         return conn
 
     async def _dial_again(self) -> Any:
-        source = self.config.connect_args or {}
-        arguments = source() if callable(source) else source
-        if inspect.isawaitable(arguments):
-            arguments = await arguments
-        return await self._dialer.dial(arguments)
+        return await self._dialer.dial(await self.config.connect_arguments())
 
     async def set_baseline(self, conn: Any) -> None:
         session: Session = conn.session

@@ -12,10 +12,12 @@ import asyncpg
 from asyncpool.config import Config
 from asyncpool.connector import Fault, SqlConnector
 from asyncpool.drivers import postgres
+from asyncpool.drivers.asyncpg.connection import plain_execute
 from asyncpool.drivers.asyncpg.dialer import Dialer
 from asyncpool.drivers.asyncpg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.asyncpg.session import LITERAL_SETTINGS, Session
 from asyncpool.drivers.asyncpg.wire import Wire, statement
+from asyncpool.drivers.failover import Demoted, WriteAccess
 from asyncpool.drivers.sockets import has_input
 from asyncpool.errors import ConfigError, PoolError
 
@@ -47,7 +49,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         else:
             self._arguments(config, {})
         super().configure(config)
-        self._write_access = postgres.WriteAccess()
+        self._write_access = WriteAccess()
 
     def _arguments(self, config: Config, given: Mapping[str, Any]) -> Mapping[str, Any]:
         if not config.pgbouncer:
@@ -101,6 +103,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
                 wire = Wire(conn._protocol, conn._transport, statements, session.forget_statements)
                 wire.install()
                 session.tap = session.wire = wire
+                session.plain_execute = plain_execute(conn)
                 if config.reset == "session":
                     await self._ready_for_quick_resets(session, wire)
         session.init_texts = []
@@ -200,7 +203,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
     def _check_write_access(self, session: Session) -> None:
         refused, session.refused_write = session.refused_write, False
         if (session.born_writable or refused) and session.is_read_only:
-            raise postgres.Demoted("the server has turned read-only")
+            raise Demoted("the server has turned read-only")
 
     def in_transaction(self, conn: Any) -> bool:
         protocol = conn._protocol
@@ -216,7 +219,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
 
     def classify(self, conn: Any, error: BaseException) -> Fault:
         session: Session = conn.session
-        if isinstance(error, postgres.Demoted):
+        if isinstance(error, Demoted):
             return Fault.FAILOVER
         if conn.is_closed():
             return Fault.DEAD

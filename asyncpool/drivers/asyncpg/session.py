@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import re
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import Context
 from typing import Any
 
-import asyncpg
-
 from asyncpool.drivers import postgres
-from asyncpool.drivers.asyncpg.batch import run_batch
+from asyncpool.drivers.asyncpg.connection import pooled
 from asyncpool.drivers.asyncpg.tap import PlainTap, Tap
 from asyncpool.drivers.asyncpg.wire import Wire, frame
 
@@ -41,6 +38,7 @@ class Session:
         self.wire: Wire | None = None
         self.tap: Tap = PlainTap(conn._protocol)  # the wire, once there is one
         conn._transport.set_protocol(self.tap)
+        self.plain_execute: object = None  # asyncpg's `_execute`, if it is safe to skip
         self.init_texts: list[str] = []
         self.born_writable = False
         self.condemned_from = 0.0
@@ -60,7 +58,7 @@ class Session:
         self.cancel_limit = cancel_limit
         self._cancel_timer: asyncio.TimerHandle | None = None
         # The class is changed, not passed to connect(), which a user's own function may ignore.
-        conn.__class__ = _pooled(conn.__class__)
+        conn.__class__ = pooled(conn.__class__)
         conn.session = self
 
     def note_query(self, query: Any) -> None:
@@ -179,58 +177,3 @@ class Session:
     def stop_timer(self) -> None:
         if self._cancel_timer is not None:
             self._cancel_timer.cancel()
-
-
-@functools.cache
-def _pooled(base: Any) -> type:
-    """`base`, with the hooks that asyncpg offers only to its own pool."""
-
-    class Connection(base):  # type: ignore[misc]
-        __slots__ = ()
-        # asyncpg keeps this slot for a pool, and reads it only in the methods replaced below.
-        session: Any = vars(asyncpg.Connection)["_proxy"]
-
-        def is_in_transaction(self) -> bool:
-            # asyncpg learns of a deferred BEGIN only from the reply to the first statement.
-            if self._top_xact is not None and self._top_xact is self.session.deferred_transaction:
-                return not self.session.wire.is_quiet
-            return bool(self._protocol.is_in_transaction())
-
-        def _unwrap(self) -> object:
-            return self.session.listening_handle or self
-
-        def _drop_global_statement_cache(self) -> None:
-            for session in self.session.siblings:
-                session.conn._drop_local_statement_cache()
-
-        def _drop_global_type_cache(self) -> None:
-            for session in self.session.siblings:
-                session.server.clear_type_cache()
-
-        def _cancel_current_command(self, *args: object) -> None:
-            super()._cancel_current_command(*args)
-            self.session.watch_cancel()
-
-        def _get_unique_id(self, prefix: str) -> Any:
-            name = super()._get_unique_id(prefix)
-            if prefix == "stmt":
-                self.session.note_statement(name)
-            return name
-
-        async def _executemany(self, query: str, rows: Any, *args: Any, **kwargs: Any) -> Any:
-            await self.session.finish_begin()
-            run = super()._executemany
-            return await run_batch(self, lambda rows: run(query, rows, *args, **kwargs), rows)
-
-    def recording(method: str) -> Callable[..., Awaitable[None]]:
-        async def change_codec(self: Any, typename: str, **options: Any) -> None:
-            call = functools.partial(getattr(base, method), self, typename, **options)
-            await call()
-            self.session.codecs[options.get("schema", "public"), typename] = call
-
-        return functools.wraps(getattr(base, method))(change_codec)
-
-    for method in ("set_type_codec", "set_builtin_type_codec", "reset_type_codec"):
-        setattr(Connection, method, recording(method))
-    Connection.__name__ = Connection.__qualname__ = base.__name__
-    return Connection

@@ -21,7 +21,6 @@ import asyncio
 import contextlib
 import functools
 import re
-import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
@@ -41,7 +40,10 @@ _LONGEST_TAG, _LONGEST_SEARCH = 32, 2048
 
 
 def frame(kind: bytes, body: bytes = b"") -> bytes:
-    return kind + struct.pack("!i", len(body) + 4) + body
+    return kind + (len(body) + 4).to_bytes(4) + body
+
+
+_EXECUTE = frame(b"E", bytes(5))
 
 
 def _parse(name: bytes, sql: bytes) -> bytes:
@@ -51,14 +53,19 @@ def _parse(name: bytes, sql: bytes) -> bytes:
 
 
 def _execute(name: bytes, arguments: Sequence[bytes] = ()) -> bytes:
-    values = b"".join(struct.pack("!i", len(value)) + value for value in arguments)
-    bind = b"\0%b\0\0\0%b%b\0\0" % (name, struct.pack("!H", len(arguments)), values)
-    return frame(b"B", bind) + frame(b"E", bytes(5))
+    values = b"".join([len(value).to_bytes(4) + value for value in arguments])
+    bind = b"\0%b\0\0\0%b%b\0\0" % (name, len(arguments).to_bytes(2), values)
+    return frame(b"B", bind) + _EXECUTE
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_unnamed(sql: str) -> bytes:
+    return _parse(b"", sql.encode())
 
 
 def statement(sql: str, arguments: Sequence[bytes] = ()) -> bytes:
     """The messages that run `sql` once, with parameters as text."""
-    return _parse(b"", sql.encode()) + _execute(b"", arguments)
+    return _parse_unnamed(sql) + _execute(b"", arguments)
 
 
 _SYNC = frame(b"S")
@@ -94,7 +101,8 @@ class Wire(Tap, asyncio.BufferedProtocol):
 
         self._reset_sql = (BEGIN_RESET, *reset, "COMMIT")
         self._reset = b"".join(_execute(b"asyncpool_%d" % n) for n in range(len(self._reset_sql)))
-        self._usual_reply = b"?"  # to a whole reset; learned from one, to skip the next at once
+        # By how many statements: the last replies that held nothing else, to skip the next at once.
+        self._usual_replies: dict[int, bytes] = {}
         self.is_prepared = False
 
         # Waiting to go out with the next write.
@@ -166,10 +174,15 @@ class Wire(Tap, asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         data = self._buffer[:nbytes].tobytes()
+        if self._owed and not (self._sync_owed or self._partial):
+            usual = self._usual_replies.get(self._owed)
+            if usual is not None and data.startswith(usual):
+                data, self._owed = data[len(usual) :], 0
+                self._behind, self._failures = [], 0
         if self._owed or self._sync_owed or self.reset_due or self._opening or self._partial:
             data = self._strip_prelude(data)
-            if not data:
-                return
+        if not data:
+            return
         if len(data) > _LONGEST_SEARCH:
             # Only a simple query can have a tag in the middle of its reply.
             self.prepared_in_doubt |= self._is_simple_query
@@ -226,11 +239,8 @@ class Wire(Tap, asyncio.BufferedProtocol):
         """Consume the prelude's replies, and return the rest."""
         if self._partial:
             data, self._partial = self._partial + data, b""
-        opening_count = len(self._sent[1])
-        from_start = self._owed == opening_count + len(self._reset_sql)
         at, for_asyncpg = 0, b""
-        if from_start and data.startswith(self._usual_reply):
-            at, self._owed, from_start = len(self._usual_reply), opening_count, False
+        owed, is_usual = self._owed, not (self._sync_owed or self._failures)
         # While a prelude is waiting to go, frames are counted so that its reply starts on one.
         while self._owed or self._sync_owed or self.reset_due or self._opening:
             end = at + 1 + int.from_bytes(data[at + 1 : at + 5])
@@ -240,17 +250,16 @@ class Wire(Tap, asyncio.BufferedProtocol):
             kind, start, at = data[at : at + 1], at, end
             if kind in b"SA" or not (self._owed or self._sync_owed):
                 for_asyncpg += data[start:end]  # ParameterStatus and notifications are asyncpg's
-                from_start = False
+                is_usual = False
             elif kind == b"C":
                 self._owed -= 1
-                if from_start and self._owed == opening_count:
-                    self._usual_reply = data[:end]
+                if is_usual and not self._owed and end <= _LONGEST_SEARCH:
+                    self._usual_replies[owed] = data[:end]
             elif kind == b"E":
                 for_asyncpg += self._on_error(data[start:end])
-                from_start = False
+                is_usual = False
             elif kind == b"Z" and not self._owed:
                 self._send_what_waited()
-                opening_count, from_start = len(self._sent[1]), False
         self._behind, self._failures = [], 0
         return for_asyncpg + data[at:]
 

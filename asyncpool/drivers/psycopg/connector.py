@@ -11,6 +11,7 @@ from psycopg.rows import TupleRow, tuple_row
 from asyncpool.config import Config
 from asyncpool.connector import Fault, SqlConnector
 from asyncpool.drivers import postgres
+from asyncpool.drivers.failover import Demoted, WriteAccess
 from asyncpool.drivers.psycopg.dialer import Dialer
 from asyncpool.drivers.psycopg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.psycopg.link import ABORTED, BROKEN, IDLE, IN_TRANSACTION
@@ -38,7 +39,7 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
         given = config.connect_args
         self._keywords(config, given if isinstance(given, Mapping) else {})
         super().configure(config)
-        self._write_access = postgres.WriteAccess()
+        self._write_access = WriteAccess()
 
     def _keywords(self, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
         keywords = self._dialer.merge(given)
@@ -159,11 +160,11 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
     def _check_write_access(self, session: Session) -> None:
         refused, session.refused_write = session.refused_write, False
         if (session.born_writable or refused) and session.is_read_only:
-            raise postgres.Demoted("the server has turned read-only")
+            raise Demoted("the server has turned read-only")
 
     def classify(self, conn: Any, error: BaseException) -> Fault:
         session: Session = conn.session
-        if isinstance(error, postgres.Demoted):
+        if isinstance(error, Demoted):
             return Fault.FAILOVER
         if conn.closed or error is session.last_words():
             return Fault.DEAD
