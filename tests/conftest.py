@@ -70,6 +70,13 @@ def pytest_runtest_setup():
 pytest_runtest_call = pytest_runtest_setup
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quiet_child_processes():
+    """In debug mode they would report slow callbacks, where tests expect nothing on stderr."""
+    for name in ("PYTHONASYNCIODEBUG", "PYTHONDEVMODE"):
+        os.environ.pop(name, None)
+
+
 @pytest.fixture(scope="session")
 def loop_factory(pytestconfig):
     """Makes a loop of the kind that --loop chose, watched by `loop_errors`."""
