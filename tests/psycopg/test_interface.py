@@ -385,3 +385,47 @@ async def test_shortcuts_keep_to_a_read_only_baseline(open_pool):
     pool = await open_pool(init=lambda conn: conn.set_read_only(True))
     with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
         await pool.execute(INSERT, 1)
+
+
+async def test_the_reset_does_not_wait_under_the_borrowers_isolation_level(open_pool):
+    pool, other = await open_pool(), await open_pool()
+    async with other.transaction(isolation="serializable") as writer:
+        await writer.execute(INSERT, [1])
+        await pool.execute(
+            "set session characteristics as transaction "
+            "isolation level serializable, read only, deferrable"
+        )
+        assert await pool.fetchval("show transaction_isolation") == "read committed"
+    assert pool.stats().connects == 1
+
+
+@both_resets
+async def test_a_literal_read_in_one_borrowers_time_zone_is_not_kept(open_pool, reset):
+    pool = await open_pool(reset=reset, settings={"timezone": "UTC"})
+    query = "select extract(epoch from '1970-01-02'::timestamptz)::int"
+    async with pool.transaction(settings={"timezone": "Asia/Tokyo"}) as conn:
+        assert {await value(conn, query) for _ in range(8)} == {15 * 3600}
+    assert {await pool.fetchval(query) for _ in range(8)} == {24 * 3600}
+
+
+@pytest.mark.parametrize("command", ["prepare mine as select 1", "deallocate all"])
+async def test_what_a_function_does_to_prepared_statements_is_undone(pool, command):
+    listed = "select count(*) from pg_prepared_statements where from_sql"
+    for _ in range(10):
+        await pool.fetchval(listed)
+    await pool.execute(f"do $$ begin execute '{command}'; end $$")
+    assert await pool.fetchval(listed) == 0
+    assert pool.stats().connects == 1
+
+
+@pytest.mark.parametrize("before", [None, "select 1", "insert into items values (1)"])
+async def test_leaving_a_stream_early_is_lost_work_only_after_a_write(pool, before):
+    wrote = before is not None and before.startswith("insert")
+    with pytest.raises(UncommittedWork) if wrote else contextlib.nullcontext():
+        async with pool.acquire() as conn:
+            if before:
+                await conn.execute(before)
+            async for row in conn.cursor().stream("select generate_series(1, 100000000)"):
+                if row == (3,):
+                    break
+    assert await ids(pool) == []

@@ -16,6 +16,8 @@ from psycopg import pq
 from asyncpool import errors
 from asyncpool.handle import Dependent, Handle, Proxies, Proxy
 
+_CURSOR_STREAM = psycopg.AsyncCursor.stream.__code__
+
 
 class ConnectionReleased(errors.ConnectionReleased, psycopg.OperationalError):
     """Also the error that psycopg raises for a closed connection."""
@@ -159,6 +161,17 @@ class Stream(Dependent):
         stream = super()._use()
         self._lease.conn.session.streams.add(stream)
         return stream
+
+    async def __anext__(self) -> Any:
+        is_new = self._peek() not in self._lease.conn.session.streams
+        stream = self._use()
+        if is_new and stream.ag_code is _CURSOR_STREAM:
+            return await self._track(self._lease.conn.session.first_row(stream))
+        return await self._track(stream.__anext__())
+
+    def __aiter__(self) -> Any:
+        self._peek()
+        return self
 
 
 class Block(Dependent):

@@ -61,7 +61,8 @@ class Link:
             await self.settled()
         pgconn = self._pgconn
         status = pgconn.transaction_status
-        if status < ABORTED:
+        # Outside a pipeline, an exchange on an active connection continues a stream or a COPY.
+        if status < ABORTED and (status != ACTIVE or pgconn.pipeline_status):
             self.had_work = status != IDLE
         self._is_busy = True
         rest = gen

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 from weakref import WeakSet
@@ -13,10 +15,15 @@ from psycopg.adapt import AdaptersMap
 from psycopg.pq.abc import PGconn, PGresult
 
 from asyncpool.drivers import postgres
-from asyncpool.drivers.psycopg.link import ABORTED, ACTIVE, BROKEN, IDLE, Link
+from asyncpool.drivers.psycopg.link import ABORTED, ACTIVE, BROKEN, IDLE, IN_TRANSACTION, Link
 
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
 _DRIFT_CHECK = b"asyncpool_drift"
+# A message is one transaction, which would wait if the borrower left it serializable deferrable.
+_PLAIN_ISOLATION = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+# A statement's literals are read once, when it is prepared, and these decide how.
+_LITERAL_SETTINGS = (b"TimeZone", b"DateStyle", b"IntervalStyle", b"standard_conforming_strings")
+_has_literal = re.compile(rb"'|\$\w*\$").search
 
 
 class AsyncConnection(psycopg.AsyncConnection[Any]):
@@ -53,6 +60,17 @@ class AsyncConnection(psycopg.AsyncConnection[Any]):
         raise postgres.aborted_transaction()
 
 
+class _Names(OrderedDict[Any, bytes]):
+    """psycopg's table of prepared statements, which tells the session of each new one."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __setitem__(self, key: Any, name: bytes) -> None:
+        super().__setitem__(key, name)
+        self._session.note_prepared(key[0], name)
+
+
 class Session:
     """What the pool keeps beside one connection."""
 
@@ -72,6 +90,9 @@ class Session:
         self.is_altered = False
         self.blocks: list[Any] = []  # transaction(), pipeline() and copy(), entered and not left
         self.streams: WeakSet[AsyncGenerator[Any, None]] = WeakSet()
+        self._own_literals: set[bytes] = set()  # statements prepared in its own time zone, say
+        self._base_literals: list[bytes | None] | None = None
+        conn._prepared._names = _Names(self)
 
         # The states of psycopg's statement cache that the drift check was last run and made for.
         self._cache_at_last_reset: object = None
@@ -111,7 +132,8 @@ class Session:
         vars(conn._prepared).pop("get", None)
         self.init_texts = []
         self.baseline = baseline
-        self._reset_sql = "; ".join(baseline.reset_statements()).encode()
+        self._reset_sql = "; ".join([_PLAIN_ISOLATION, *baseline.reset_statements()]).encode()
+        self._base_literals = self._literal_settings()
         self._adapters = conn.adapters
         self._attributes = dict(vars(conn))
         self._cache_limits = (conn.prepare_threshold, conn.prepared_max)
@@ -135,7 +157,19 @@ class Session:
         pgconn.untrace()
         pgconn.nonblocking = 1
         self.link.share(False)
+        if self._own_literals:
+            self.forget_statements(self._own_literals)
+            self._own_literals.clear()
         self.is_altered = False
+
+    def note_prepared(self, sql: bytes, name: bytes) -> None:
+        """Keep a statement to this lease if the borrower's settings decided what it means."""
+        if self._base_literals not in (None, self._literal_settings()) and _has_literal(sql):
+            self._own_literals.add(name)
+            self.alter()
+
+    def _literal_settings(self) -> list[bytes | None]:
+        return list(map(self.pgconn.parameter_status, _LITERAL_SETTINGS))
 
     @property
     def is_read_only(self) -> bool:
@@ -153,6 +187,15 @@ class Session:
             or self.pgconn.transaction_status in (ACTIVE, BROKEN)
             or self.pgconn.pipeline_status
         )
+
+    async def first_row(self, stream: AsyncGenerator[Any, None]) -> Any:
+        """Start a stream. Leaving it early aborts the transaction, so ask now if that wrote."""
+        async with self.conn.lock:
+            can_ask = self.pgconn.transaction_status == IN_TRANSACTION and not self.conn._pipeline
+            is_clean = can_ask and not await self.fetch(postgres.WRITES_QUERY)
+        row = await anext(stream)
+        self.link.had_work &= not is_clean
+        return row
 
     async def come_to_rest(self) -> None:
         """End what the borrower left going, or the garbage collector would, in another's lease."""
@@ -257,8 +300,9 @@ class Session:
             if present.get(cached.decode(), True):
                 del names[key]
 
-    def forget_statements(self) -> None:
+    def forget_statements(self, only: set[bytes] | None = None) -> None:
         """Have psycopg prepare its statements anew. It is safe in the middle of a lease."""
         cache = self.conn._prepared
-        cache._to_flush.extend(cache._names.values())
-        cache._names.clear()
+        for key, name in list(cache._names.items()):
+            if only is None or name in only:
+                cache._to_flush.append(cache._names.pop(key))
