@@ -149,12 +149,26 @@ async def test_an_open_transaction_is_reported_only_if_it_wrote(
 
 
 @both_resets
-async def test_reading_after_a_commit_is_not_lost_work(open_pool, reset):
-    pool = await open_pool(reset=reset)
+@pytest.mark.parametrize("ending", ["", "limit 1", "where rand() < 2"])
+async def test_reading_after_a_commit_is_not_lost_work(
+    open_pool, mariadb, mariadb_url, outside, reset, ending
+):
+    outside("create or replace user reader; grant select, insert on items to reader")
+    pool = await open_pool(mariadb.url_for(mariadb_url, user="reader"), reset=reset)
     async with pool.acquire() as conn:
         await rows(conn, "insert into items (id) values (1)")
         await conn.commit()
-        assert await rows(conn, "select id from items") == [(1,)]
+        assert await rows(conn, f"select id from items {ending}") == [(1,)]
+    async with pool.acquire() as conn:
+        assert await rows(conn, f"select id from items {ending}") == [(1,)]
+
+
+async def test_reading_under_lock_tables_is_not_lost_work(pool):
+    async with pool.acquire() as conn:
+        await rows(conn, "lock tables items read")
+        assert await rows(conn, "select id from items") == []
+    assert await pool.execute("insert into items (id) values (1)") == 1
+    assert pool.stats().connects == 1
 
 
 async def lose_a_deadlock(pool, victim):

@@ -32,6 +32,10 @@ _CAN_SEE_HANGUP = hasattr(select, "POLLRDHUP")
 _TRACK_TRANSACTIONS = "SET SESSION session_track_transaction_info = 'STATE'"
 # The server's report on a transaction: eight flags, of which the fifth is for a lock to write.
 _find_transaction_state = re.compile(rb"\x05\x09\x08[TI_][r_][R_][w_]([W_])").search
+# It reports only when a flag changes. UUID() sets one, but so does any LIMIT before it; reading a
+# table that has no transactions sets another, and every user may read this one.
+_AUDIT = "DO UUID(), (SELECT 1 FROM performance_schema.session_status LIMIT 0); ROLLBACK"
+_WEAKER_AUDIT = "DO UUID(); ROLLBACK"
 
 
 class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
@@ -149,8 +153,10 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
             return True
         if not had_work:
             return False  # the one statement that may have begun a transaction failed
-        # The server reports on a transaction only when that changes, as it does for UUID().
-        await conn.query("DO UUID(); ROLLBACK")
+        try:
+            await conn.query(_AUDIT)
+        except errors.Error:  # that table is out of reach, as it is under LOCK TABLES
+            await conn.query(_WEAKER_AUDIT)
         state = _find_transaction_state(conn._result.message or b"")
         was_open = conn.server_status & IN_TRANSACTION
         await conn.next_result()
