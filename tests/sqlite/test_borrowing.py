@@ -100,6 +100,25 @@ async def test_a_half_read_cursor_is_closed(single, outsider):
     assert await single.execute("update counter set n = 8") == 1
 
 
+async def test_the_last_borrowers_rowid_is_not_shown(single):
+    again = "insert or ignore into items values (777, 'mine')"
+    async with single.transaction() as conn:
+        assert (await conn.execute(again)).lastrowid == 777
+        assert await conn.execute_fetchall("select last_insert_rowid()") == [(777,)]
+    for counter in ("last_insert_rowid", "LAST_INSERT_ROWID", "changes", "changes"):
+        with pytest.raises(sqlite3.ProgrammingError, match="RETURNING"):
+            await single.fetchval(f"select {counter}()")
+    async with single.transaction() as conn:
+        assert (await conn.execute(again)).lastrowid == 0
+        assert await conn.execute_insert(again) == (0,)
+    await single.execute(
+        "create trigger t after insert on items begin update counter set n = changes(); end"
+    )
+    assert await single.fetchval("insert into items (name) values ('a') returning id") == 778
+    script = "insert into items (name) values ('b'); select last_insert_rowid()"
+    assert await single.fetchval(script) == 779
+
+
 async def snapshot(pool):
     names = ("foreign_keys", "cache_size", "busy_timeout", "query_only", "synchronous")
     async with pool.acquire() as conn:

@@ -163,6 +163,20 @@ async def test_a_raw_writer_keeps_to_the_busy_timeout(open_pool, outsider):
         await by_hand(pool)
 
 
+async def test_a_raw_writer_outwaits_the_busy_timeout_for_the_pools_own_writers(open_pool):
+    pool = await open_pool(settings={"busy_timeout": 20})
+    async with pool.transaction():
+        writer = asyncio.create_task(by_hand(pool))
+        await locked_out(pool)
+        assert not (await asyncio.wait([writer], timeout=0.1))[0]
+    await writer
+    async with pool.transaction():
+        pool.reconfigure(acquire_timeout=0.1, validate_after=None)
+        with pytest.raises(sqlite3.OperationalError, match="locked"):
+            await asyncio.create_task(by_hand(pool))
+    assert await pool.fetchval(COUNT) == 1
+
+
 async def test_a_raw_writer_is_not_starved_by_the_line(pool):
     async def slow():
         async with pool.transaction():
@@ -258,6 +272,26 @@ async def test_unread_returning_rows_do_not_prevent_a_commit(pool):
         assert await unread.fetchone()
     assert await pool.fetchrow("update items set name = name || 'b' returning name") == ("ab",)
     assert await pool.fetchval("select count(*) from items where name = 'ab'") == 100
+
+
+@pytest.mark.parametrize("start", ["", "with unused as (select 1) "])
+async def test_unread_returning_rows_do_not_hide_a_forgotten_commit(pool, start):
+    with pytest.raises(UncommittedWork):
+        async with pool.acquire() as conn:
+            await conn.execute("begin")
+            unread = await conn.execute(start + "update items set name = 'a' returning id")
+            assert await unread.fetchone()
+
+
+async def test_unread_returning_rows_do_not_hide_a_failed_autocommit(open_pool):
+    pool = await open_pool(connect_args={"isolation_level": None})
+    await pool.execute("create table orders (item references items deferrable initially deferred)")
+    async with pool.acquire() as conn:
+        with pytest.raises(sqlite3.IntegrityError):
+            await conn.execute("insert into orders select id + 1 from items returning item")
+        cursor = await conn.execute("insert into orders select id from items returning item")
+        assert await pool.fetchval("select count(*) from orders") == 100
+        assert len(await cursor.fetchall()) == 100
 
 
 @pytest.mark.parametrize("isolation_level", ["", None])

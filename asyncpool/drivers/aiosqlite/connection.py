@@ -108,21 +108,28 @@ class Connection(aiosqlite.Connection):
                 self.began_in = asyncio.current_task()
 
     async def _keep_trying(self, job: Callable[[], Any], error: sqlite3.Error) -> Any:
-        deadline, pause = monotonic() + self.session.busy_timeout, _FIRST_PAUSE
+        began, waited, pause = monotonic(), 0.0, _FIRST_PAUSE
+        patience, budget = self.session.busy_timeout, self.database.acquire_timeout
         if any(other is not self and other.blocks_this_task() for other in self.siblings):
             raise OwnLock from error
         try:
             while True:
                 if self.check_patience is not None:
                     self.check_patience(error)
-                elif monotonic() >= deadline:
+                elif waited >= patience:
                     raise error
                 await self.database.wait_for_lock(job, pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause, waited = min(2 * pause, _LONGEST_PAUSE), monotonic() - began
+                if self._is_held_by_sibling():  # the busy timeout is for outsiders
+                    renewed = waited + self.session.busy_timeout
+                    patience = max(patience, renewed if budget is None else min(renewed, budget))
                 with contextlib.suppress(LockedOut):
                     return await self.in_thread(job)
         finally:
             self.database.waiters.pop(job, None)
+
+    def _is_held_by_sibling(self) -> bool:
+        return any(other is not self and other.holds_write_lock() for other in self.siblings)
 
     def blocks_this_task(self) -> bool:
         """Whether the running task has taken the write lock on this connection."""
@@ -163,7 +170,9 @@ class Connection(aiosqlite.Connection):
 
     @contextmanager
     async def execute_insert(self, sql: str, parameters: Iterable[Any] | None = None) -> Any:
-        return await self.run(self._execute_insert, (sql, () if parameters is None else parameters))
+        return await self.run(
+            self.statements.insert, (sql, () if parameters is None else parameters)
+        )
 
     async def commit(self) -> None:
         if self.may_be_in_transaction():

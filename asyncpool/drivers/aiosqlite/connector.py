@@ -69,6 +69,7 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
             _check_arguments(config.connect_args)
         settings = pragmas.checked(config.settings or {})
         super().configure(config)
+        self._database.acquire_timeout = config.acquire_timeout
         self._settings = settings
 
     async def connect(self, **arguments: Any) -> aiosqlite.Connection:
@@ -167,7 +168,7 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
 
     async def has_uncommitted_writes(self, conn: Any) -> bool:
         conn.began_in = None
-        return bool(await conn.in_thread(lambda: conn.statements.has_writes))
+        return bool(await conn.in_thread(conn.statements.has_writes))
 
     def classify(self, conn: Any, error: BaseException) -> Fault:
         return Fault.DEAD if not conn._running or _primary_code(error) in _BROKEN else Fault.NONE

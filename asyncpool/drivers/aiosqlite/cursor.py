@@ -51,6 +51,12 @@ class Cursor(aiosqlite.Cursor):
     async def fetchall(self) -> list[Any]:
         return await self._fetch(None)
 
+    @property
+    def lastrowid(self) -> int | None:
+        # SQLite cannot forget the last borrower's. A new connection would say 0.
+        rowid = self._cursor.lastrowid
+        return rowid if self._has_more or self._conn.total_changes else rowid and 0
+
     async def close(self) -> None:
         if self._has_more or self._conn.worker.unfinished:
             await self._conn.in_thread(self._close)
@@ -104,6 +110,10 @@ class Cursor(aiosqlite.Cursor):
                 if len(ahead) > 1 and (len(ahead) == _ROWS_AHEAD or monotonic() > deadline):
                     break
             else:
+                return
+            if cursor.rowcount >= 0:
+                # Until its RETURNING rows are read, a write is not counted, checked or committed.
+                ahead += cursor
                 return
         except Exception as error:
             if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) != sqlite3.SQLITE_ERROR:

@@ -38,6 +38,8 @@ class Database:
         self._let_go: weakref.finalize[Any, Any] | None = None
         self._owner = 0  # the process that `_let_go` belongs to
 
+        #: The longest that one of the pool's connections waits for the others' writes.
+        self.acquire_timeout: float | None = None
         #: Whether each statement that the `fetch` family has seen lately writes.
         self.writes: dict[str, bool] = {}
         #: The connections that wait for a lock, oldest first, and what wakes each.

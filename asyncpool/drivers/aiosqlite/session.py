@@ -25,6 +25,8 @@ _REMOVALS: dict[str, tuple[Any, ...]] = {
 _FOR_GOOD = ("create_collation", "load_extension", "deserialize", "setlimit", "setconfig")
 # These would show, or suffer from, the values that `Session.overlay` puts in place.
 _OVERLAID = ("busy_timeout", "query_only", "wal_checkpoint")
+# Nothing resets these, so to a borrower that cannot write they only tell of earlier ones.
+_COUNTERS = ("last_insert_rowid", "changes", "total_changes")
 #: How long SQLite itself waits for a lock, which nothing can interrupt, under the overlay.
 BUSY_SLICE = 0.001
 
@@ -38,6 +40,7 @@ class Session:
         self.altered_schema = False
         self.stays_read_only = False
         self.needs_bare_run = False  # a statement was refused because of the overlay
+        self.refused_counter: str | None = None
         self.busy_timeout = 0.0  # the one under the overlay, in seconds
         self.changes_before_lease = 0
         # None after an interrupt has left it unknown whether a change took effect.
@@ -103,6 +106,10 @@ class Session:
             return sqlite3.SQLITE_OK
         if action == sqlite3.SQLITE_PRAGMA:
             if not self._note_pragma(first.lower(), second, database):
+                return sqlite3.SQLITE_DENY
+        elif self._is_guarded and action == sqlite3.SQLITE_FUNCTION:
+            if second in _COUNTERS and source is None:  # a trigger is part of a write
+                self.refused_counter = second
                 return sqlite3.SQLITE_DENY
         elif action == sqlite3.SQLITE_ATTACH:
             self._is_dirty = True

@@ -50,9 +50,9 @@ class Statements:
         self._took_lock = False
         self._changes_before = 0
 
-    @property
     def has_writes(self) -> bool:
-        """Whether a rollback would lose work, or already has."""
+        """Whether a rollback would lose work, or already has. This ends the lease's cursors."""
+        self.close_cursors()  # SQLite counts a statement's changes when it ends
         return self.lost_to is not None or (self.raw.in_transaction and self._has_changed())
 
     def publish(self) -> None:
@@ -79,6 +79,12 @@ class Statements:
         try:
             return work(*args)
         except sqlite3.Error as error:
+            if session.refused_counter is not None:
+                name, session.refused_counter = session.refused_counter, None
+                raise sqlite3.ProgrammingError(
+                    f"{name}() would tell of another borrower's write. Use RETURNING, or call "
+                    "it inside the pool.transaction() that writes"
+                ) from None
             if session.needs_bare_run:
                 session.needs_bare_run = False
                 if not was_open:
@@ -132,6 +138,12 @@ class Statements:
             return self.execute(cursor, sql, parameters).fetchall()
         finally:
             cursor.close()
+
+    def insert(self, sql: str, parameters: Any) -> Any:
+        """Run a borrower's statement, and return a row with the last rowid of this lease."""
+        self.fetchall(sql, parameters)
+        is_own = self.raw.total_changes != self.session.changes_before_lease
+        return self.raw.execute("SELECT last_insert_rowid()" if is_own else "SELECT 0").fetchone()
 
     def script(self, cursor: sqlite3.Cursor, script: str) -> None:
         """Run a script. sqlite3 would commit first, which `Pool.transaction` must not."""
