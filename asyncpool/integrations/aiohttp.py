@@ -61,6 +61,7 @@ def setup(
     async def run(app: web.Application) -> AsyncIterator[None]:
         if not app.middlewares.frozen:  # more may have been added since
             _surround_middleware(app)
+        _guard_sub_apps(app)
         async with pool:
             yield
 
@@ -224,6 +225,15 @@ async def _join_transaction(lease: RequestLease[Any], mode: Mode, label: _Label)
 def _surround_middleware(app: web.Application) -> None:
     theirs = [m for m in app.middlewares if m not in (_end_with_response, _end_with_error)]
     app.middlewares[:] = [_end_with_response, *theirs, *[_end_with_error] * bool(theirs)]
+
+
+def _guard_sub_apps(app: web.Application) -> None:
+    # `add_subapp` freezes the public list, so this extends the chain that was built from it.
+    for sub_app in app._subapps:
+        chain = tuple(sub_app._middlewares_handlers or ())  # innermost first
+        if sub_app.middlewares and chain[0][0] is not _end_with_error:
+            sub_app._middlewares_handlers = ((_end_with_error, True), *chain)
+        _guard_sub_apps(sub_app)
 
 
 def _is_redirect(error: BaseException) -> bool:

@@ -91,7 +91,8 @@ async def test_a_caught_sql_error_is_no_success(pool):
 
 
 @on_sqlite
-async def test_an_error_that_middleware_turns_into_a_page_commits_nothing(pool):
+@pytest.mark.parametrize("depth", [0, 1, 2])
+async def test_an_error_that_middleware_turns_into_a_page_commits_nothing(pool, depth):
     @web.middleware
     async def apologise(request, handler):
         try:
@@ -103,10 +104,16 @@ async def test_an_error_that_middleware_turns_into_a_page_commits_nothing(pool):
         await (await transaction(request)).execute(insert(1))
         raise ZeroDivisionError
 
-    app = app_with(pool, write)
-    app.middlewares.append(apologise)
+    apps = [web.Application() for _ in range(depth + 1)]
+    app = apps[0]
+    setup(app, pool)
+    apps[-1].router.add_get("/", write)
+    apps[-1].middlewares.append(apologise)
+    while len(apps) > 1:
+        sub_app = apps.pop()
+        apps[-1].add_subapp("/sub", sub_app)
     async with test_utils.TestClient(test_utils.TestServer(app)) as client:
-        assert await get(client, "/") == (200, "sorry")
+        assert await get(client, "/sub" * depth + "/") == (200, "sorry")
         assert await saved(pool) == []
 
 

@@ -241,6 +241,27 @@ async def test_streams_and_background_tasks_do_not_pin_the_connection(app, pool)
         assert await saved(pool) == [1]
 
 
+async def test_a_handler_that_yields_sends_no_success_for_a_write_it_cannot_make(app, pool):
+    @app.post("/write")
+    async def write(conn: Annotated[Any, transaction(pool)]):
+        await conn.execute(insert(1))
+        yield "saved"
+
+    async def audit(conn: Annotated[Any, transaction(pool)]):
+        await conn.execute(insert(2))
+
+    @app.get("/read", dependencies=[Depends(audit), connection(pool)])
+    async def read():
+        yield await saved(pool)
+
+    async with serving(app) as client:
+        assert (await client.post("/write")).status_code == 500
+        assert (await client.get("/read")).json() == [2]
+    async with serving(app, raises=True) as client:
+        with pytest.raises(asyncpool.ConfigError, match=r"POST /write yields.*PooledStream"):
+            await client.post("/write")
+
+
 async def test_a_pooled_stream_borrows_after_the_request_and_before_the_headers(app, pool):
     async def rows(conn):
         [holder] = pool.holders()

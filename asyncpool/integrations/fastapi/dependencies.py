@@ -166,6 +166,7 @@ def _mode_of_route(scope: Scope, pool: Pool[Any]) -> Mode | None:
     known: dict[Pool[Any], Mode | None]
     known = {} if overrides else vars(route).setdefault("asyncpool_modes", {})
     if pool not in known:
+        _refuse_generator(route.dependant, scope)
         joined: Mode | None = None
         for mode in _modes_under(route.dependant, pool, overrides or {}):
             if joined and joined.settings is None and isinstance(mode.settings, params.Depends):
@@ -177,6 +178,14 @@ def _mode_of_route(scope: Scope, pool: Pool[Any]) -> Mode | None:
             joined = mode if joined is None else joined.joined(mode, Label(scope))
         known[pool] = joined
     return known[pool]
+
+
+def _refuse_generator(endpoint: Dependant, scope: Scope) -> None:
+    """It would start only after its connection had gone back and a success had gone out."""
+    if inspect.isasyncgenfunction(endpoint.call) or inspect.isgeneratorfunction(endpoint.call):
+        for child in endpoint.dependencies:
+            if child.name and isinstance(child.call, _Borrow):
+                raise ConfigError(f"{Label(scope)} yields, so cannot use `{child.name}`. {_ADVICE}")
 
 
 def _modes_under(
