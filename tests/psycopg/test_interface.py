@@ -429,3 +429,12 @@ async def test_leaving_a_stream_early_is_lost_work_only_after_a_write(pool, befo
                 if row == (3,):
                     break
     assert await ids(pool) == []
+
+
+async def test_leaving_a_copy_out_early_keeps_the_connection(open_pool):
+    pool = await open_pool(validation_timeout=10)
+    query = "copy (select generate_series(1, 100000000)) to stdout"
+    async with pool.acquire() as conn, conn.cursor().copy(query) as copy:
+        assert await copy.read_row() == ("1",)
+    assert await pool.fetchval("select 'next'") == "next"
+    assert pool.stats().connects == 1

@@ -246,4 +246,7 @@ def _skip_pipeline(pgconn: PGconn) -> PQGen[None]:
 
 def _skip_results(pgconn: PGconn) -> PQGen[None]:
     yield waiting.WAIT_RW
-    yield from generators.execute(pgconn)
+    results = yield from generators.execute(pgconn)
+    if results and results[-1].status == pq.ExecStatus.COPY_OUT:
+        while isinstance((yield from generators.copy_from(pgconn)), memoryview):
+            pass
