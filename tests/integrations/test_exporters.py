@@ -155,7 +155,7 @@ async def test_scrapes_from_another_thread_while_pools_are_busy(exporter):
             None, lambda: [exporter.max_sizes()["busy"] for _ in range(20)]
         )
         leases = 0
-        while not scrapes.done():
+        while not (leases and scrapes.done()):
             instrumentation = exporter.instrument(passing := new_pool("passing"))
             await asyncio.gather(*(borrow(pool) for _ in range(5)))
             instrumentation.uninstrument()

@@ -57,9 +57,16 @@ class PooledStream(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._lease.label = Label(scope)
-        await super().__call__(scope, receive, send)
-        if self.body_iterator is self._no_body:
-            # The client left while this waited in line. Middleware still expects a response.
+        has_started = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_started
+            await send(message)
+            has_started = True
+
+        await super().__call__(scope, receive, send_and_note)
+        if not has_started:
+            # The client left before the headers went out. Middleware still expects a response.
             await Response(status_code=_CLIENT_HAS_LEFT)(scope, receive, send)
 
     async def stream_response(self, send: Send) -> None:
