@@ -153,3 +153,17 @@ async def test_a_tracer_inside_asyncpg_sees_cached_statements(make_pool, monkeyp
         for _ in range(3):
             await pool.fetchval("select 1")
     assert seen == ["select 1"] * 3
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+async def test_asyncpgs_own_transaction_does_not_roll_back_in_silence(make_pool, by_hand):
+    async with make_pool() as pool, pool.acquire() as conn:
+        transaction = conn.transaction()
+        await (transaction.start() if by_hand else transaction.__aenter__())
+        await conn.execute("create table lost ()")
+        with pytest.raises(asyncpg.DivisionByZeroError):
+            await conn.execute("select 1 / 0")
+        with pytest.raises(asyncpool.UncommittedWork):
+            await (transaction.commit() if by_hand else transaction.__aexit__(None, None, None))
+        async with conn.transaction():
+            assert await conn.fetchval("select to_regclass('lost')") is None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import asyncpg
@@ -15,6 +15,7 @@ from asyncpg.transaction import Transaction
 
 from asyncpool import errors
 from asyncpool.drivers.asyncpg.batch import run_batch
+from asyncpool.drivers.postgres import aborted_transaction
 from asyncpool.handle import Dependent, Handle, Proxies
 
 # A real base class is the only thing that satisfies isinstance(conn, asyncpg.Connection).
@@ -140,6 +141,9 @@ class AsyncpgTransaction(Dependent):
         if kind is not None and conn is None:
             return  # the pool has rolled back, and the error on its way is the one that matters
         ending = self._track(self._use().__aexit__(kind, *details))
+        if kind is None:
+            await self._committing(ending)
+            return
         if kind is not asyncio.CancelledError:
             await ending
             return
@@ -150,6 +154,16 @@ class AsyncpgTransaction(Dependent):
                 await ending
         finally:
             timer.cancel()
+
+    async def commit(self) -> None:
+        await self._committing(self._track(self._use().commit()))
+
+    async def _committing(self, commit: Awaitable[None]) -> None:
+        # The server answers the COMMIT of a failed transaction by rolling back, with no error.
+        was_aborted = self._lease.conn.session.tap.is_aborted
+        await commit
+        if was_aborted:
+            raise aborted_transaction()
 
 
 PROXIES = Proxies(

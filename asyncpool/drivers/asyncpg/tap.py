@@ -23,6 +23,11 @@ class Tap(asyncio.BaseProtocol):
         """
         return self._tail.endswith(READY_AND_IDLE)
 
+    @property
+    def is_aborted(self) -> bool:
+        """Whether the server's last word was that the transaction has failed."""
+        return self._tail.endswith(b"Z\0\0\0\5E")
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._protocol.connection_lost(exc)
 
