@@ -230,6 +230,10 @@ async def test_a_caught_error_still_fails_the_commit(pool):
                 await conn.execute(insert(1))
                 with contextlib.suppress(asyncpg.UniqueViolationError):
                     await conn.execute(insert(1))
+        with pytest.raises(asyncpool.UncommittedWork):
+            async with pool.acquire() as conn, conn.transaction():
+                with contextlib.suppress(asyncpg.UniqueViolationError):
+                    await conn.execute(insert(0))
         assert await pool.fetchval(COUNT) == 1
 
 

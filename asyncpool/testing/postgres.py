@@ -142,7 +142,9 @@ class _Transaction:
         await self._conn.execute(self._savepoint or "BEGIN" + " READ ONLY" * self._readonly)
 
     async def commit(self) -> None:
-        await self._conn.execute(f"RELEASE {self._savepoint}" if self._savepoint else "COMMIT")
+        sql = f"RELEASE {self._savepoint}" if self._savepoint else "COMMIT"
+        if await self._conn.execute(sql) == "ROLLBACK":
+            raise postgres.aborted_transaction()
 
     async def rollback(self) -> None:
         await self._conn.execute("ROLLBACK" + (self._savepoint and f" TO {self._savepoint}"))
