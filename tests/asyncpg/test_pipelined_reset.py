@@ -192,6 +192,7 @@ async def test_locks_are_freed_and_the_session_idles_with_no_next_query(
         "prepare mine as select 1",
         "deallocate all",
         "discard all",
+        "SET IDLE_SESSION_TIMEOUT = '1h'",
         "set client_encoding = latin1",
         "do $$ begin execute 'prepare mine as select 1'; end $$",
         "prepare mine as select 1; select generate_series(1, 10000)",

@@ -170,4 +170,4 @@ def test_a_tag_is_noticed_however_it_is_split(tag, size):
     reply = frame(b"C", tag + b"\0") + frame(b"D", bytes(100)) + READY
     for at in range(0, len(reply), size):
         feed(wire, reply[at : at + size])
-    assert wire.prepared_in_doubt == (tag != b"SELECT 1")
+    assert wire.is_in_doubt == (tag != b"SELECT 1")

@@ -117,7 +117,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         wire.is_prepared = False
         wire.defer_reset()
         self._functions_prepare = await session.gives_row(postgres.PREPARING_FUNCTIONS_QUERY)
-        wire.prepared_in_doubt = False
+        wire.is_in_doubt = False
 
     async def close(self, conn: Any) -> None:
         try:
@@ -161,7 +161,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
             wrong_encoding = session.server.get_text_codec() is not session.encoding
             if (
                 wrong_encoding
-                or wire.prepared_in_doubt
+                or wire.is_in_doubt
                 or self._functions_prepare
                 or session.codecs
             ):
@@ -196,7 +196,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         if baseline.fixtures and await session.gives_row(baseline.fixtures_query()):
             raise RuntimeError("the borrower changed the locks, cursors or temp objects of init")
         await session.restore_codecs()
-        if session.wire is not None and session.wire.prepared_in_doubt:
+        if session.wire is not None and session.wire.is_in_doubt:
             await self._ready_for_quick_resets(session, session.wire)
         self._check_write_access(session)
 

@@ -36,6 +36,9 @@ _ATTEMPTS = 3
 _find_prepared_tag = re.compile(
     rb"C\0\0\0.(?:PREPARE|DEALLOCATE|DISCARD|DO\0|CREATE (?:FUNC|PROC))", re.S
 ).search
+# A short one could end the session just as the next borrower writes, so its reset must not wait.
+_find_idle_timeout = re.compile(rb"idle_session_timeout", re.I).search
+_QUERY, _PARSE = b"QP"
 _LONGEST_TAG, _LONGEST_SEARCH = 32, 2048
 
 
@@ -121,7 +124,7 @@ class Wire(Tap, asyncio.BufferedProtocol):
         self._partial = b""  # the start of a frame
 
         self._is_simple_query = False
-        self.prepared_in_doubt = False
+        self.is_in_doubt = False
 
     def install(self) -> None:
         """Take over an idle connection."""
@@ -152,7 +155,10 @@ class Wire(Tap, asyncio.BufferedProtocol):
 
     def write(self, data: bytes | memoryview) -> None:
         self._tail = b""  # not quiet until this is answered
-        self._is_simple_query = data[0] == 0x51
+        kind = data[0]
+        self._is_simple_query = kind == _QUERY
+        if (kind == _QUERY or kind == _PARSE) and _find_idle_timeout(data):
+            self.is_in_doubt = True
         if self._sync_owed:
             self._behind.append(bytes(data))
             self._protocol.pause_writing()
@@ -185,12 +191,12 @@ class Wire(Tap, asyncio.BufferedProtocol):
             return
         if len(data) > _LONGEST_SEARCH:
             # Only a simple query can have a tag in the middle of its reply.
-            self.prepared_in_doubt |= self._is_simple_query
+            self.is_in_doubt |= self._is_simple_query
             recent = data[-_LONGEST_TAG:]
         else:
             recent = self._tail + data
         if _find_prepared_tag(recent):
-            self.prepared_in_doubt = True
+            self.is_in_doubt = True
         self._tail = recent[-_LONGEST_TAG:]
         self._protocol.data_received(data)
 
