@@ -157,7 +157,7 @@ class Wire(Tap, asyncio.BufferedProtocol):
         self._tail = b""  # not quiet until this is answered
         kind = data[0]
         self._is_simple_query = kind == _QUERY
-        if (kind == _QUERY or kind == _PARSE) and _find_idle_timeout(data):
+        if kind in (_QUERY, _PARSE) and _find_idle_timeout(data):
             self.is_in_doubt = True
         if self._sync_owed:
             self._behind.append(bytes(data))
