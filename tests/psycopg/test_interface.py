@@ -200,7 +200,7 @@ async def test_notifications_reach_the_listener_and_not_the_next_borrower(postgr
 
 
 async def leave_stream(conn):
-    rows = conn.cursor().stream("select generate_series(1, 100000000)")
+    rows = conn.cursor().stream("select generate_series(1, 100000000), repeat('x', 2000)")
     await anext(rows)
     return rows
 
@@ -420,7 +420,6 @@ async def test_what_a_function_does_to_prepared_statements_is_undone(pool, comma
 
 @pytest.mark.parametrize("before", [None, "select 1", "insert into items values (1)"])
 async def test_leaving_a_stream_early_is_lost_work_only_after_a_write(pool, before):
-    pool.reconfigure(validation_timeout=15)  # the rows already on their way must be read
     wrote = before is not None and before.startswith("insert")
     with pytest.raises(UncommittedWork) if wrote else contextlib.nullcontext():
         async with pool.acquire() as conn:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -122,7 +123,11 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
             can_ask = conn.pgconn.transaction_status == IN_TRANSACTION and not conn._pipeline
             return not can_ask or bool(await session.fetch(postgres.WRITES_QUERY))
         if not session.is_at_rest:
-            await session.come_to_rest()
+            try:
+                async with asyncio.timeout(self.config.cleanup_timeout / 2):
+                    await session.come_to_rest()
+            except TimeoutError:  # an abandoned stream can have many rows on their way
+                return session.link.had_work
         status = conn.pgconn.transaction_status
         if status != IN_TRANSACTION:
             # An aborted transaction answers no questions, but may have failed at its first step.
