@@ -32,7 +32,11 @@ def run(loop_factory):
 @pytest.mark.parametrize("eager", [False, True] if sys.version_info >= (3, 12) else [False])
 async def test_a_storm_of_cancellations_loses_no_slot(eager):
     if eager:
-        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        # Not asyncio's own factory, which in 3.13.0 refuses a keyword that uvloop passes.
+        def start_eagerly(loop, coro, **options):
+            return asyncio.Task(coro, loop=loop, **options | {"eager_start": True})
+
+        asyncio.get_running_loop().set_task_factory(start_eagerly)
     chance = random.Random(0)
 
     async def request():

@@ -17,8 +17,11 @@ from tests.rig import eventually
 from .checks import PATIENCE, filled, full_capacity
 
 PRELUDE = """
-import asyncio, gc, json, os, signal, sys
+import asyncio, gc, json, logging, os, signal, sys
 import asyncpool
+
+# The parent's loop does stand still while it waits for a child.
+logging.getLogger("asyncpool").addFilter(lambda record: "loop was blocked" not in record.msg)
 
 url, options, session_query = json.loads(sys.argv[1])
 pool = asyncpool.create_pool(url, max_size=1, close_timeout=0.2, **options)

@@ -159,12 +159,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
                 return False
             # asyncpg would encode the next borrower's arguments before hearing of the reset.
             wrong_encoding = session.server.get_text_codec() is not session.encoding
-            if (
-                wrong_encoding
-                or wire.is_in_doubt
-                or self._functions_prepare
-                or session.codecs
-            ):
+            if wrong_encoding or wire.is_in_doubt or self._functions_prepare or session.codecs:
                 return False
             wire.defer_reset()
         return True
