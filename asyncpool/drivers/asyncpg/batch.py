@@ -7,25 +7,14 @@ for the reply to a Sync that it never sent.
 from __future__ import annotations
 
 import asyncio
-import itertools
 import types
-from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
+from collections.abc import Coroutine, Generator
 from typing import Any
 
 
 @types.coroutine
-def run_batch(
-    conn: Any, start: Callable[[Iterable[Any]], Coroutine[Any, Any, Any]], rows: Iterable[Any]
-) -> Generator[Any, None, Any]:
-    """Await `start(rows)`. A cancel in mid-batch drops the connection, which commits nothing."""
-    is_sending = False
-
-    def mark(sending: bool) -> Iterator[Any]:
-        nonlocal is_sending
-        is_sending = sending
-        yield from ()
-
-    batch = start(itertools.chain(mark(True), iter(rows), mark(False)))
+def run_batch(conn: Any, batch: Coroutine[Any, Any, Any]) -> Generator[Any, None, Any]:
+    """Await `batch`. A cancel in mid-batch drops the connection, which commits nothing."""
     task = asyncio.current_task()
     assert task is not None
     cancels_at_start = task.cancelling()
@@ -39,7 +28,7 @@ def run_batch(
             return finished.value
         # asyncpg's own `timeout=` also cancels the task, but takes that back.
         was_own_timeout = task.cancelling() < cancels and task.cancelling() <= cancels_at_start
-        if isinstance(thrown, asyncio.CancelledError) and is_sending and not was_own_timeout:
+        if isinstance(thrown, asyncio.CancelledError) and not was_own_timeout:
             awaited.cancel()
             conn.terminate()
             batch.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import asyncpg
@@ -93,8 +93,12 @@ def pooled(base: Any) -> type:
 
         async def _executemany(self, query: str, rows: Any, *args: Any, **kwargs: Any) -> Any:
             await self.session.finish_begin()
-            run = super()._executemany
-            return await run_batch(self, lambda rows: run(query, rows, *args, **kwargs), rows)
+            if isinstance(rows, Iterator):
+                # asyncpg starts over if its cached statement is outdated, and these rows cannot.
+                for state in list(self._stmt_cache.iter_statements()):
+                    if state.query == query:
+                        self._drop_local_statement_cache()
+            return await run_batch(self, super()._executemany(query, rows, *args, **kwargs))
 
     def recording(method: str) -> Callable[..., Awaitable[None]]:
         async def change_codec(self: Any, typename: str, **options: Any) -> None:

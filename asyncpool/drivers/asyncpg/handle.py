@@ -129,8 +129,8 @@ class AsyncpgStatement(Dependent):
 
     async def _batch(self, name: str, rows: Any, options: dict[str, Any]) -> Any:
         await self._track(self._use()._connection.session.finish_begin())
-        start = functools.partial(getattr(self._use(), name), **options)
-        return await self._track(run_batch(self._lease.conn, start, rows))
+        batch = getattr(self._use(), name)(rows, **options)
+        return await self._track(run_batch(self._lease.conn, batch))
 
 
 class AsyncpgTransaction(Dependent):

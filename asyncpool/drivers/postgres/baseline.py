@@ -1,27 +1,15 @@
-"""What the pool knows about PostgreSQL itself, whichever driver speaks to it.
-
-All the SQL made here is ASCII and names its schema, so it means the same whatever a borrower did
-to `client_encoding`, `standard_conforming_strings` or `search_path`.
-"""
+"""The state of a new session, and the SQL that returns to it."""
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any
 
-from asyncpool.config import Config
-from asyncpool.errors import ConfigError, UncommittedWork
+from asyncpool.drivers.postgres.quoting import identifier, literal, text_array
+from asyncpool.drivers.postgres.settings import in_settable_order, set_config_calls, setting_texts
 
-READ_ONLY_TRANSACTION = "25006"
-IN_FAILED_TRANSACTION = "25P02"
-UNKNOWN_PREPARED_STATEMENT = "26000"
-
-#: Gives a row if the open transaction has written anything.
-WRITES_QUERY = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NOT NULL"
 #: Gives a row if a function may run PREPARE, which the server would not report.
 PREPARING_FUNCTIONS_QUERY = (
     "SELECT FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prosrc ~* "
@@ -32,9 +20,6 @@ PREPARING_FUNCTIONS_QUERY = (
 BEGIN_RESET = "BEGIN ISOLATION LEVEL READ COMMITTED"
 PREPARED_QUERY = "SELECT name, from_sql FROM pg_catalog.pg_prepared_statement()"
 
-# PgBouncer carries these from one server connection to the next, if they are set at start-up.
-_PGBOUNCER_SETTINGS = ("application_name", "datestyle", "timezone", "standard_conforming_strings")
-_NOT_ONE_VALUE = (bytes, list, tuple, set, dict)
 _DOTTED_NAME = r"[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+"
 
 # What `init` can make but a reset cannot make again: the statement that would destroy it, and
@@ -65,7 +50,7 @@ class Baseline:
         """DISCARD ALL, less what would drop prepared statements, plus the baseline."""
         calls = [call for call in (_UNLOCK,) if call not in self.fixtures]
         if self.settings:
-            calls.append(f"ARRAY[{', '.join(_set_config_calls(self.settings))}]")
+            calls.append(f"ARRAY[{', '.join(set_config_calls(self.settings))}]")
         # None of them gives NULL, so all are run, and there is no row to send.
         never = " OR ".join(f"{call} IS NULL" for call in calls) or "false"
         statements = [
@@ -93,7 +78,8 @@ class Baseline:
         return (
             "SELECT FROM pg_catalog.pg_prepared_statement() "
             f"HAVING pg_catalog.count(*) FILTER (WHERE from_sql) <> {len(self.prepared)} "
-            f"OR pg_catalog.count(*) FILTER (WHERE name = ANY({_array(needed)})) <> {len(needed)}"
+            f"OR pg_catalog.count(*) FILTER (WHERE name = ANY({text_array(needed)})) "
+            f"<> {len(needed)}"
         )
 
 
@@ -109,7 +95,7 @@ async def survey(
     )
     values = setting_texts(settings or {})
     if init_texts is None:
-        return Baseline(int(pid), _in_settable_order(values, role))
+        return Baseline(int(pid), in_settable_order(values, role))
 
     # The server does not list custom settings such as app.tenant. It is asked about every
     # dotted name that `init` sent, or that a function which `init` may have called contains.
@@ -126,7 +112,7 @@ async def survey(
             SELECT pg_catalog.lower(name) FROM pg_catalog.pg_settings WHERE source = 'session'
             UNION (
                 SELECT pg_catalog.lower(name) FROM (
-                    SELECT pg_catalog.unnest({_array(candidates)})
+                    SELECT pg_catalog.unnest({text_array(candidates)})
                     UNION SELECT (pg_catalog.regexp_matches(
                         pg_catalog.replace(text, '"', ''), {literal(_DOTTED_NAME)}, 'g'))[1]
                     FROM code
@@ -150,111 +136,12 @@ async def survey(
 
     return Baseline(
         int(pid),
-        _in_settable_order(values | found("setting"), role),
+        in_settable_order(values | found("setting"), role),
         tuple(found("channel")),
         frozenset(found("prepared")),
         {kind: known for kind, known in found("fixture").items() if known},
     )
 
 
-def settings_statement(settings: Mapping[str, Any]) -> str:
-    """Applies the pool's `settings` to a new session."""
-    return f"SELECT {', '.join(_set_config_calls(_in_settable_order(setting_texts(settings))))}"
-
-
-def transaction_modes(readonly: bool, isolation: str | None) -> str:
-    """What follows BEGIN or SET TRANSACTION. `isolation` is one of the pool's own spellings."""
-    modes = [f"ISOLATION LEVEL {isolation.replace('_', ' ')}"] if isolation else []
-    return ", ".join([*modes, "READ ONLY"] if readonly else modes)
-
-
-def local_settings(settings: Mapping[str, Any], placeholder: str = "${}") -> tuple[str, list[str]]:
-    """A statement and its parameters that apply `settings` until the transaction ends."""
-    values: list[str] = []
-    for pair in _in_settable_order(setting_texts(settings)).items():
-        values += pair
-    return _set_locally(len(values), placeholder), values
-
-
-@functools.lru_cache(maxsize=64)
-def _set_locally(parameters: int, placeholder: str) -> str:
-    calls = (
-        f"pg_catalog.set_config({placeholder.format(at)}, {placeholder.format(at + 1)}, true)"
-        for at in range(1, parameters, 2)
-    )
-    return f"SELECT WHERE ARRAY[{', '.join(calls)}] IS NULL"  # in order, and with no row to send
-
-
-def setting_texts(settings: Mapping[str, Any]) -> dict[str, str]:
-    texts = {}
-    for name, value in settings.items():
-        if value is None or isinstance(value, _NOT_ONE_VALUE):
-            raise ConfigError(f"setting {name!r} needs one value, not a {type(value).__name__}")
-        if isinstance(value, bool):
-            value = "on" if value else "off"
-        elif isinstance(value, timedelta):
-            value = f"{value / timedelta(milliseconds=1):f}ms"
-        texts[name.lower()] = str(value)
-    return texts
-
-
-def check_options(config: Config) -> None:
-    """Refuse what cannot work, above all what cannot hold behind PgBouncer."""
-    names = setting_texts(config.settings or {})
-    if not config.pgbouncer:
-        return
-    why = "with pgbouncer=True, each transaction may run in a different server session"
-    if config.reset != "transaction":
-        raise ConfigError(f'reset must be "transaction": {why}')
-    for name in names:
-        if name not in _PGBOUNCER_SETTINGS:
-            raise ConfigError(
-                f"settings cannot hold {name!r}: {why}. Use pool.transaction(settings=...), "
-                "or ALTER ROLE ... SET"
-            )
-
-
-def aborted_transaction() -> UncommittedWork:
-    return UncommittedWork(
-        "the transaction was rolled back, not committed: a statement in it failed, and the error "
-        "was caught. Let it propagate, or run that statement in a savepoint"
-    )
-
-
-def literal(text: str) -> str:
-    return "E'" + _escaped(text, r"\U{:08X}") + "'"
-
-
-def identifier(name: str) -> str:
-    return 'U&"' + _escaped(name, r"\+{:06X}") + '"'
-
-
-def _escaped(text: str, escape: str) -> str:
-    return re.sub(r"""[^ -~]|['"\\%]""", lambda match: escape.format(ord(match[0])), text)
-
-
-def _array(texts: Iterable[str]) -> str:
-    return f"ARRAY[{', '.join(map(literal, texts))}]::pg_catalog.text[]"
-
-
 def _fingerprint(kind: str) -> str:
     return f"pg_catalog.array_to_string(ARRAY({_FIXTURES[kind]} ORDER BY 1), ',')"
-
-
-def _set_config_calls(settings: Mapping[str, str]) -> list[str]:
-    return [
-        f"pg_catalog.set_config({literal(name)}, {literal(value)}, false)"
-        for name, value in settings.items()
-    ]
-
-
-def _in_settable_order(settings: dict[str, str], role: str | None = None) -> dict[str, str]:
-    """Identities go last, as the one taken on may lack the right to make the other settings."""
-    if role is not None:
-        settings.pop("role", None)
-        if role != "none":
-            settings["role"] = role
-    for name in ("session_authorization", "role"):
-        if name in settings:
-            settings[name] = settings.pop(name)
-    return settings
