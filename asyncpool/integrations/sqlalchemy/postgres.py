@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy.dialects.postgresql import asyncpg as base
 
 from asyncpool.drivers.asyncpg.statements import PrivateStatements, Statement
-from asyncpool.drivers.borrowed import Borrowed
+from asyncpool.integrations.sqlalchemy.checkout import Borrowed
 
 
 class _Cursor(base.AsyncAdapt_asyncpg_cursor):

@@ -13,7 +13,7 @@ from typing import Any
 from sqlalchemy.dialects.sqlite import aiosqlite as base
 from sqlalchemy.util import await_
 
-from asyncpool.drivers.borrowed import Borrowed
+from asyncpool.integrations.sqlalchemy.checkout import Borrowed
 
 _Function = tuple[str, int, Callable[..., Any], dict[str, Any]]
 

@@ -66,7 +66,8 @@ def _register_dialect(pool: Pool[Any]) -> str:
     for driver, backend in _BACKENDS.items():
         package = f"asyncpool.drivers.{driver}"
         if any(module.startswith(package) for module in modules):
-            registry.register(f"{backend}.asyncpool", f"{package}.sqlalchemy", "Dialect")
+            module = "sqlite" if backend == "sqlite" else "postgres"
+            registry.register(f"{backend}.asyncpool", f"{__name__}.{module}", "Dialect")
             return backend
     raise ConfigError(
         f"SQLAlchemy needs a pool on {' or '.join(_BACKENDS)}, "
