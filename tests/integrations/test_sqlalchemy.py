@@ -162,6 +162,51 @@ async def test_invalidation_evicts(pool, engine, soft):
     assert (pool.stats().closes["evicted"], pool.stats().connects) == (1, 2)
 
 
+async def test_terminate_works_outside_a_greenlet(pool, engine, caplog):
+    async with engine.connect() as conn:
+        await conn.execute(insert(Item).values(name="lost"))
+        (await conn.get_raw_connection()).dbapi_connection.terminate()
+        assert await scalar(engine, COUNT) == 0
+        with pytest.raises(Exception, match="released"):
+            await conn.commit()
+    assert pool.stats().closes["evicted"] == 1
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, asyncio.CancelledError])
+@pytest.mark.parametrize("name", ["connect", "checkout"])
+async def test_a_listener_that_fails_gives_the_slot_back(pool, engine, name, error):
+    def fail(*_):
+        raise error
+
+    event.listen(engine.sync_engine, name, fail)
+    with pytest.raises(error) as caught:
+        await scalar(engine, COUNT)
+    assert (pool.stats().in_use, caught.type) == (0, error)
+
+
+async def test_a_declared_disconnect_replaces_every_connection(pool, engine):
+    pool.reconfigure(max_size=2)
+    event.listen(engine.sync_engine, "handle_error", lambda e: setattr(e, "is_disconnect", True))
+    async with pool.acquire():
+        with pytest.raises(sqlalchemy.exc.DBAPIError):
+            await scalar(engine, text("select * from nowhere"))
+    await eventually(lambda: sum(pool.stats().closes.values()) == 2)
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("postgres://app:hunter2@db:6543/shop", "postgresql+asyncpool://app@db:6543/shop"),
+        ("postgres://a:1,b:2/shop?password=hunter2", "postgresql+asyncpool://a:1/shop"),
+        ("sqlite:////data/shop.db", "sqlite+asyncpool:////data/shop.db"),
+    ],
+)
+def test_the_engines_url_has_the_address_and_no_password(url, expected):
+    engine = create_async_engine(asyncpool.create_pool(url))
+    assert engine.url.render_as_string(hide_password=False) == expected
+
+
 async def test_dispose_replaces_the_connections_and_leaves_the_pool_open(pool, engine):
     assert await scalar(engine, COUNT) == 0
     await engine.dispose()
@@ -288,9 +333,12 @@ async def test_the_documented_fastapi_dependency_commits_first(url, engine, monk
 
     transport = httpx.ASGITransport(app, raise_app_exceptions=False)
     client = httpx.AsyncClient(transport=transport, base_url="http://app")
-    async with example["lifespan"](app), client:
+    async with app.router.lifespan_context(app), client:
         replies = [await client.post(path) for path in ("/items/a", "/later/b", "/later/a")]
-    assert [reply.status_code for reply in replies] == [200, 200, 500]
+        example["pool"].reconfigure(max_size=1, acquire_timeout=0.01)
+        async with example["pool"].acquire():
+            replies += [await client.post(path) for path in ("/items/c", "/later/d")]
+    assert [reply.status_code for reply in replies] == [200, 200, 500, 503, 503]
     assert await scalar(engine, COUNT) == 2
 
 

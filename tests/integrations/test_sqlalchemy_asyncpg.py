@@ -1,8 +1,10 @@
 """SQLAlchemy on asyncpg: codecs, prepared statements and transactions."""
 
 import asyncio
+import contextlib
 import ipaddress
 import json
+from decimal import Decimal
 
 import pytest
 import sqlalchemy
@@ -213,3 +215,138 @@ async def test_a_holder_is_awaiting_at_the_users_line(pool, engine):
     task.cancel()
     await asyncio.wait([task])
     assert "test_sqlalchemy_asyncpg.py" in holder.awaiting
+
+
+@pytest.mark.parametrize("level", ["READ COMMITTED", "AUTOCOMMIT"])
+async def test_a_batch_after_a_migration_commits_all_its_rows_or_fails(pool, level):
+    engine = create_async_engine(pool, isolation_level=level)
+
+    async def write():
+        async with engine.begin() as conn:
+            rows = [{"n": n} for n in range(3)]
+            await conn.execute(text("insert into t (n) values (:n) returning *"), rows)
+
+    await pool.execute("create table t (n int)")
+    await write()
+    await pool.execute("alter table t add extra int")
+    if level != "AUTOCOMMIT":  # as on SQLAlchemy's own pool
+        with pytest.raises(sqlalchemy.exc.NotSupportedError):
+            await write()
+    await write()
+    assert await pool.fetchval("select count(*) from t") == 6
+
+
+async def test_a_failed_batch_that_is_caught_fails_the_commit(pool, engine):
+    await pool.execute("create table t (n int)")
+    statement = text("insert into t values (:n)")
+    for _ in range(2):  # the second time, no prepare goes ahead of the batch
+        with pytest.raises(asyncpool.UncommittedWork):
+            async with engine.begin() as conn:
+                with pytest.raises(sqlalchemy.exc.DBAPIError):
+                    await conn.execute(text("insert into t values (1 / :n)"), [{"n": 1}, {"n": 0}])
+        async with engine.connect() as conn:
+            with pytest.raises(sqlalchemy.exc.DBAPIError):
+                await conn.execute(statement, [{"n": 1}] * 20000 + [{"n": "text"}])
+            await conn.execute(statement, {"n": 2})
+    assert await pool.fetchval("select count(*) from t") == 0
+
+
+@pytest.mark.parametrize("level", ["READ COMMITTED", "AUTOCOMMIT"])
+async def test_a_batch_that_is_cancelled_while_it_sends_ends_and_commits_nothing(
+    pool, postgres, level
+):
+    async def write():
+        async with create_async_engine(pool, isolation_level=level).begin() as conn:
+            rows = [{"filler": "x" * 100_000}] * 400
+            await conn.execute(text("insert into t select :filler from pg_sleep(30)"), rows)
+
+    await pool.execute("create table t (filler text)")
+    task = asyncio.create_task(write())
+    await eventually(
+        lambda: postgres.sql("select 1 from pg_stat_activity where wait_event = 'PgSleep'")
+    )
+    task.cancel()
+    await eventually(task.done)
+    assert task.cancelled()
+    assert await pool.fetchval("select count(*) from t") == 0
+
+
+@pytest.mark.parametrize("deferrable", [False, True])
+async def test_a_caught_timeout_fails_the_commit(pool, engine, deferrable):
+    engine = engine.execution_options(postgresql_deferrable=deferrable)
+    with pytest.raises(asyncpool.UncommittedWork):
+        async with engine.begin() as conn:
+            await conn.execute(text("insert into docs values ('1')"))
+            driver = (await conn.get_raw_connection()).driver_connection
+            with pytest.raises(TimeoutError):
+                await driver.execute("select pg_sleep(30)", timeout=0.05)
+    with pytest.raises(sqlalchemy.exc.PendingRollbackError):
+        async with engine.begin() as conn:
+            await conn.execute(text("insert into docs values ('1')"))
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(0.05):
+                    await conn.execute(text("select pg_sleep(30)"))
+    assert await pool.fetch("select from docs") == []
+
+
+async def test_arguments_keep_their_value_after_a_column_changes_type(pool, engine):
+    async def write(*values):
+        async with engine.begin() as conn:
+            await conn.execute(text("insert into t values (:n)"), [{"n": n} for n in values])
+
+    for values in ([2**40], [1, 2**40], [Decimal("19.99")], [1, Decimal("19.99")]):
+        await pool.execute("drop table if exists t; create table t (n int)")
+        await engine.dispose()
+        await write(0)
+        await pool.execute("truncate t; alter table t alter n type numeric")
+        await write(*values)
+        assert [row["n"] for row in await pool.fetch("select n from t")] == values
+
+
+async def test_a_stale_statement_fails_at_most_once(pool, engine):
+    await pool.execute("create table t as select 1 as n")
+    query = "select count(*) from t where n = :n"
+    assert await one(engine, query, n=1) == (1,)
+    await pool.execute("alter table t alter n type text")
+    with contextlib.suppress(sqlalchemy.exc.DBAPIError):
+        await one(engine, query, n="1")
+    assert await one(engine, query, n="1") == (1,)
+
+
+async def in_transaction(engine, first, sql, **parameters):
+    async with engine.begin() as conn:
+        await conn.execute(text(first))
+        return await conn.scalar(text(sql), parameters)
+
+
+@pytest.mark.parametrize("zones", [("UTC", "Asia/Tokyo"), ("Asia/Tokyo", "UTC")])
+@pytest.mark.parametrize("query", ["select at >= '2024-01-02' from t", "select is_late()"])
+async def test_each_checkout_reads_literals_in_its_own_time_zone(pool, engine, zones, query):
+    pool.reconfigure(settings={"timezone": "UTC"})
+    await pool.execute("""
+        create table t as select timestamptz '2024-01-01 20:00Z' as at;
+        create function is_late() returns bool language plpgsql
+        as $$ begin return (select at >= '2024-01-02' from t); end $$
+    """)
+    for zone in zones * 2:
+        is_late = await in_transaction(engine, f"set local timezone = '{zone}'", query)
+        assert is_late == (zone == "Asia/Tokyo")
+
+
+async def test_a_temp_table_hides_the_real_one_from_a_cached_statement(pool, engine):
+    await pool.execute("create table t as select 1 as n; create temp table other ()")
+    delete = "delete from t where n = :n returning n"
+    assert await in_transaction(engine, "select 1", delete, n=0) is None
+    assert await in_transaction(engine, "create temp table t as select 1 as n", delete, n=1) == 1
+    assert await pool.fetchval("select count(*) from t") == 1
+
+
+async def test_tenants_with_a_schema_each_share_the_text_of_their_statements(pool, engine):
+    for name in "ab":
+        await pool.execute(
+            f"create schema {name}; create type {name}.kind as enum ('x');"
+            f"create table {name}.t (kind {name}.kind)"
+        )
+    for name in "abab":
+        path = f"set local search_path = {name}"
+        assert await in_transaction(engine, path, "insert into t values (:k) returning 1", k="x")

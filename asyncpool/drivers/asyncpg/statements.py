@@ -57,7 +57,8 @@ class PrivateStatements:
         described = memory.statements.get(sql)
         if described is None or described.state is not state:
             described = await handle._track(self._describe(conn, sql, memory))
-        return Statement(self, handle, PreparedStatement(conn, sql, described.state), described)
+        prepared = handle._guard(PreparedStatement(conn, sql, described.state))
+        return Statement(self, handle, prepared, described)
 
     async def _describe(self, conn: Any, sql: str, memory: _Memory) -> _Described:
         name = conn._get_unique_id("stmt") if conn._stmt_cache_enabled else ""
@@ -114,7 +115,7 @@ class PrivateStatements:
 class Statement:
     """As much of asyncpg's `PreparedStatement` as SQLAlchemy calls. It dies with the lease."""
 
-    __slots__ = ("_owner", "_handle", "_prepared", "_decodes_late", "attributes")
+    __slots__ = ("_owner", "_handle", "_prepared", "_decodes_late", "_attributes")
 
     def __init__(
         self, owner: PrivateStatements, handle: Any, prepared: Any, described: _Described
@@ -123,7 +124,10 @@ class Statement:
         self._handle = handle
         self._prepared = prepared
         self._decodes_late = described.decodes_late
-        self.attributes = described.attributes
+        self._attributes = described.attributes
+
+    def get_attributes(self) -> Sequence[Any]:
+        return self._attributes
 
     def fetch(self, *args: Any) -> Awaitable[Any]:
         return self.run(self._prepared.fetch(*args))
@@ -139,8 +143,7 @@ class Statement:
         return self._prepared.get_statusmsg()
 
     def run(self, operation: Awaitable[Any]) -> Awaitable[Any]:
-        watched: Awaitable[Any] = self._handle._track(operation)
-        return self._with_codecs(watched) if self._decodes_late else watched
+        return self._with_codecs(operation) if self._decodes_late else operation
 
     async def _with_codecs(self, operation: Awaitable[Any]) -> Any:
         conn = self._handle._lease.conn

@@ -1,41 +1,158 @@
-"""How a SQLAlchemy connection ends when it is a borrowed one, whichever the driver."""
+"""Each of SQLAlchemy's checkouts is one lease, whichever the driver."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
+import inspect
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from types import FrameType
 from typing import Any
 
-from sqlalchemy.util import await_
+import greenlet  # type: ignore[import-untyped]
+import sqlalchemy
+from sqlalchemy import event
+from sqlalchemy.engine.default import DefaultDialect
+from sqlalchemy.pool import PoolProxiedConnection, PoolResetState
+from sqlalchemy.util import await_only
 
-from asyncpool.errors import ConnectionReleased
+from asyncpool import ConfigError, ConnectionReleased, Lease, Pool, PoolDeadlock, PoolTimeout
+from asyncpool.integrations.sqlalchemy.private import DisconnectAwarePool
+
+_NOT_THE_USER = ("sqlalchemy.", "sqlmodel.", "contextlib")
+_AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_GENERATOR
 
 
-class Borrowed:
-    """A mixin for SQLAlchemy's connection adapters. No way out waits, so none can be cancelled."""
+class CheckoutTimeout(PoolTimeout, sqlalchemy.exc.TimeoutError):
+    """A `PoolTimeout` that is also what SQLAlchemy's own pool raises."""
 
-    lease: Any
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._loop = asyncio.get_running_loop()
+class _CheckoutDeadlock(CheckoutTimeout, PoolDeadlock):
+    pass
+
+
+class Checkout:
+    """A mixin for SQLAlchemy's DBAPI connections. No way out waits, so none can be cancelled."""
+
+    lease: Lease[Any]
+    handle: Any
+    borrowed_at: float
+    is_garbage = False
+
+    @property
+    def driver_connection(self) -> Any:
+        return self.handle
+
+    def run_async(self, function: Callable[[Any], Awaitable[Any]]) -> Any:
+        return await_only(function(self.handle))
 
     def close(self) -> None:
         """Give the connection back."""
         self.lease.release()
 
     def terminate(self) -> None:
-        """Give the connection back to be closed."""
-        self.evict()
-        # As after an error in a block: whoever invalidates knows that the transaction is lost.
-        await_(self.lease.__aexit__(Exception, None, None))
+        """Give the connection back to be closed. The caller knows that its work is lost."""
+        if self.is_garbage:  # the collector may run in any thread, at any line
+            self.lease._release_from_anywhere()
+        else:
+            self.evict()
+            self.lease._end()
 
     def evict(self) -> None:
         """Have the connection closed when it is given back."""
         with contextlib.suppress(ConnectionReleased):
             self.lease.discard()
 
-    def abandon(self) -> None:
-        """`close` for the garbage collector, which may run in any thread, at any line."""
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self.close)
+
+class LeasingDialect(DefaultDialect):
+    """A mixin for dialects: to connect is to borrow from `source`."""
+
+    def __init__(self, source: Pool[Any], **options: Any) -> None:
+        super().__init__(**options)
+        self.source = source
+        #: For each greenlet, the checkout whose "connect" listeners are running.
+        self.starting: dict[object, Checkout] = {}
+        self.has_terminate = True  # whatever the driver's own connections can do
+
+    def wrap(self, lease: Lease[Any], handle: Any) -> Checkout:
+        """Make a DBAPI connection of a borrowed one."""
+        raise NotImplementedError
+
+    def create_connect_args(self, url: sqlalchemy.URL) -> tuple[list[Any], dict[str, Any]]:
+        return [], {}
+
+    def connect(self, *args: Any, **keywords: Any) -> Any:
+        if args or keywords:
+            raise ConfigError("a do_connect listener has no effect; see the pool's connect_args")
+        lease = self.source.acquire()
+        if (caller := _awaiting_frame()) is not None:
+            lease.borrowed_by(caller)
+        del caller  # a frame would keep all of the user's locals for as long as this one waits
+        try:
+            handle = await_only(lease)
+        except PoolTimeout as error:
+            kind = _CheckoutDeadlock if isinstance(error, PoolDeadlock) else CheckoutTimeout
+            raise kind(*error.args) from error.__cause__
+        checkout = self.starting[greenlet.getcurrent()] = self.wrap(lease, handle)
+        checkout.lease, checkout.handle, checkout.borrowed_at = lease, handle, monotonic()
+        return checkout
+
+    def get_driver_connection(self, connection: Any) -> Any:
+        return connection.handle
+
+    def do_terminate(self, dbapi_connection: Any) -> None:
+        dbapi_connection.terminate()
+
+
+class LeasingPool(DisconnectAwarePool):
+    """To SQLAlchemy a pool. It keeps nothing, and passes on what concerns every connection."""
+
+    def __init__(self, creator: Any, dialect: LeasingDialect, **options: Any) -> None:
+        super().__init__(creator, dialect=dialect, **options)
+        self._source = dialect.source
+        self._starting = dialect.starting
+        self._expired_at = 0.0
+
+    def connect(self) -> PoolProxiedConnection:
+        try:
+            return super().connect()
+        except BaseException:
+            # SQLAlchemy 2.0 drops a connection unclosed if a listener fails or is cancelled.
+            if checkout := self._starting.get(greenlet.getcurrent()):
+                checkout.terminate()
+            raise
+        finally:
+            self._starting.pop(greenlet.getcurrent(), None)
+
+    def on_disconnect(self, connection: Checkout | None) -> None:
+        if connection is None or connection.borrowed_at > self._expired_at:
+            self.dispose()
+
+    def dispose(self) -> None:
+        self._expired_at = monotonic()
+        if self._source.is_open:
+            await_only(self._source.expire_connections())
+
+    def status(self) -> str:
+        return repr(self._source)
+
+
+@event.listens_for(LeasingPool, "soft_invalidate")
+def _evict(connection: Checkout, record: object, error: object) -> None:
+    connection.evict()
+
+
+@event.listens_for(LeasingPool, "reset")
+def _note_garbage(connection: Checkout, record: object, state: PoolResetState) -> None:
+    connection.is_garbage = not state.asyncio_safe
+
+
+def _awaiting_frame() -> FrameType | None:
+    """The user's line. SQLAlchemy runs this in a greenlet, so that is on the parent's stack."""
+    parent = greenlet.getcurrent().parent
+    frame: FrameType | None = None if parent is None else parent.gr_frame
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USER):
+        if frame.f_back is None or not frame.f_back.f_code.co_flags & _AWAITS:
+            break  # a task that SQLAlchemy made, as it does to commit at the end of a block
+        frame = frame.f_back
+    return frame

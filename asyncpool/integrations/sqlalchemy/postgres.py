@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from sqlalchemy.dialects.postgresql import asyncpg as base
+import asyncpg
+from sqlalchemy import URL
+from sqlalchemy.dialects.postgresql.asyncpg import AsyncAdapt_asyncpg_connection, PGDialect_asyncpg
 
-from asyncpool.drivers.asyncpg.statements import PrivateStatements, Statement
-from asyncpool.integrations.sqlalchemy.checkout import Borrowed
+from asyncpool import Lease, Pool
+from asyncpool.drivers.asyncpg.statements import PrivateStatements
+from asyncpool.integrations.sqlalchemy.checkout import Checkout, LeasingDialect
+from asyncpool.integrations.sqlalchemy.private import schema_changed_at
 
 
-class _Cursor(base.AsyncAdapt_asyncpg_cursor):
-    __slots__ = ()
+def engine_url(pool: Pool[Any]) -> URL:
+    """Where the pool connects, for logs and traces. Of several hosts, this names the first."""
+    connector: Any = pool.connector
+    address = connector._dialer.parameters
+    host, port = (_first(address.get(name)) for name in ("host", "port"))
+    user, database = address.get("user"), address.get("database")
+    return URL.create("postgresql+asyncpool", user, None, host, port, database)
 
-    def __init__(self, connection: Any) -> None:
-        super().__init__(connection)
-        self._connection = connection  # for its `executemany`
+
+def _first(value: Any) -> Any:
+    return value[0] if isinstance(value, list | tuple) else value
 
 
 class _Transaction:
-    __slots__ = ("_lease", "_connector")
+    """The pool's own kind of transaction, whose BEGIN travels with the first statement."""
 
-    def __init__(self, lease: Any, connector: Any) -> None:
+    __slots__ = ("_lease", "_connector", "_mode")
+
+    def __init__(self, lease: Lease[Any], connector: Any, *mode: object) -> None:
         self._lease = lease
         self._connector = connector
+        self._mode = mode
+
+    async def start(self) -> None:
+        await self._lease.call(self._connector.begin, *self._mode)
 
     async def commit(self) -> None:
         conn = self._lease.conn
@@ -45,66 +60,75 @@ async def _roll_back(conn: Any) -> None:
     await conn.execute("ROLLBACK")
 
 
-class _Connection(Borrowed, base.AsyncAdapt_asyncpg_connection):
-    _cursor_cls: Any = _Cursor
-    _transaction: Any
+class _DriverConnection:
+    """What SQLAlchemy takes for an asyncpg connection: the handle, with the engine's statements."""
 
-    def __init__(self, dialect: Dialect, pool: Any, lease: Any, handle: Any) -> None:
-        super().__init__(dialect.dbapi, handle, prepared_statement_cache_size=0)
-        self.lease = lease
+    __slots__ = ("_dialect", "_lease", "_handle", "_connector")
+
+    def __init__(self, dialect: Dialect, lease: Lease[Any], handle: Any) -> None:
         self._dialect = dialect
-        self._connector = pool.connector
+        self._lease = lease
+        self._handle = handle
+        self._connector = dialect.source.connector
 
-    async def _prepare(self, sql: str, _: float = 0) -> tuple[Statement, Any]:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle, name)
+
+    def transaction(
+        self, *, isolation: str | None = None, readonly: bool = False, deferrable: bool = False
+    ) -> Any:
+        if deferrable or self._handle.is_in_transaction():
+            return self._handle.transaction(
+                isolation=isolation, readonly=readonly, deferrable=deferrable
+            )
+        return _Transaction(self._lease, self._connector, readonly, isolation, None)
+
+    async def prepare(self, sql: str, *, name: None = None) -> Any:
         dialect = self._dialect
-        if dialect.schema_loaded_for != dialect._invalidate_schema_cache_asof:
-            await self._connection.reload_schema_state()  # on every connection of the pool
-            dialect.schema_loaded_for = dialect._invalidate_schema_cache_asof
-        statement = await dialect.statements.prepare(self._connection, sql)
-        return statement, statement.attributes
+        if dialect.schema_loaded_at != (changed_at := schema_changed_at(dialect)):
+            await self._handle.reload_schema_state()  # on every connection of the pool
+            dialect.schema_loaded_at = changed_at
+        return await dialect.statements.prepare(self._handle, sql)
 
-    async def executemany(self, sql: str, rows: Any) -> None:
-        statement, _ = await self._prepare(sql)
-        await statement.executemany(rows)
-
-    async def _start_transaction(self) -> None:
-        if self.isolation_level == "autocommit":
-            return
-        conn = self.lease.conn
-        if self.deferrable or conn is None or conn._top_xact is not None:
-            return await super()._start_transaction()  # type: ignore[no-untyped-call,no-any-return]
+    async def executemany(self, sql: str, rows: Sequence[Any]) -> None:
         try:
-            # The connector's BEGIN travels with the first statement.
-            mode = (self.readonly, self.isolation_level, None)
-            await self.lease.call(self._connector.begin, *mode)
-            self._transaction = _Transaction(self.lease, self._connector)
-        except Exception as error:
-            self._handle_exception(error)
+            await (await self.prepare(sql)).executemany(rows)
+        except asyncpg.InvalidCachedStatementError:
+            if self._handle.is_in_transaction():
+                raise
+            # Nothing has run, so try again as asyncpg's own executemany does.
+            await self._handle.reload_schema_state()
+            await (await self.prepare(sql)).executemany(rows)
 
 
-class Dialect(base.PGDialect_asyncpg):
+class _Connection(Checkout, AsyncAdapt_asyncpg_connection):
+    pass
+
+
+class Dialect(LeasingDialect, PGDialect_asyncpg):
     """Keeps what SQLAlchemy would keep for each connection, as those now last one checkout."""
 
     supports_statement_cache = True
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)  # type: ignore[no-untyped-call]
+        super().__init__(**options)
         self.statements = PrivateStatements()
-        self.schema_loaded_for: float = self._invalidate_schema_cache_asof
+        self.schema_loaded_at = schema_changed_at(self)
+
+    def wrap(self, lease: Lease[Any], handle: Any) -> Checkout:
+        driver = _DriverConnection(self, lease, handle)
+        return _Connection(self.dbapi, driver, prepared_statement_cache_size=0)
 
     def on_connect(self) -> Callable[[Any], None]:
-        set_codecs = super().on_connect()  # type: ignore[no-untyped-call]
+        """Record SQLAlchemy's codecs, which it would set for every borrower of the connection."""
+        set_codecs = super().on_connect()
         codecs = self.statements.codecs
 
-        async def note(typename: str, **options: Any) -> None:
+        async def record(typename: str, **options: Any) -> None:
             codecs[typename] = options
 
-        def learn_codecs(_: object) -> None:
+        def record_once(_: object) -> None:
             if not codecs:
-                set_codecs(SimpleNamespace(_connection=SimpleNamespace(set_type_codec=note)))
+                set_codecs(_Connection(self.dbapi, SimpleNamespace(set_type_codec=record)))
 
-        return learn_codecs
-
-    def adapt(self, pool: Any, lease: Any, handle: Any) -> Borrowed:
-        """Wrap a borrowed connection for SQLAlchemy."""
-        return _Connection(self, pool, lease, handle)
+        return record_once
