@@ -89,7 +89,7 @@ async def test_core_and_orm_on_one_connection(pool, engine):
     async with sessions() as session:
         apple = await session.scalar(select(Item).where(Item.name.regexp_match("^ap+le$")))
         assert apple.doc == {"a": [1]}
-        assert await session.scalar(select(sqlalchemy.literal(7.5) // 2)) == 3
+        assert await session.scalar(select(func.floor(7.5))) == 7
         docs = await session.stream_scalars(select(Item.doc).where(Item.id > 2).order_by(Item.id))
         assert [doc async for doc in docs] == [[n] for n in range(120)]
         await session.delete(apple)
