@@ -35,6 +35,7 @@ Fixtures, from tests/conftest.py:
 `pytest --loop=uvloop` runs the async tests, and those that use `loop_factory`, on uvloop.
 A server that is not installed raises `MissingServer`: a failure if CI is set, otherwise a skip.
 TEST_POSTGRES_BIN names the folder of PostgreSQL's programs, if it is not found by itself.
+TEST_MYSQL_BIN names the folder of Oracle's `mysqld`, which then runs wherever MariaDB would.
 """
 
 from .delay_line import DelayLine

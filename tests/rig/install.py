@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 
+from .mariadb import ORACLE_BUILD, find_oracle_mysql
 from .postgres import PGVECTOR_BUILD, find_postgres, find_postgres_with_pgvector
 from .server import MissingServer, find_program
 
@@ -30,14 +31,19 @@ def _apt_install(*packages):
             subprocess.run(["apt-get", "-qq", *command], env=environment)
 
 
+def _conda_install(prefix, *packages):
+    if shutil.which("micromamba"):
+        options = ["--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge"]
+        subprocess.run(["micromamba", "create", *options, *packages])
+
+
 def _install_pgvector():
     package = f"postgresql-{find_postgres().parent.name}-pgvector"
     if shutil.which("apt-cache") and subprocess.check_output(["apt-cache", "policy", package]):
         _apt_install(package)
     # Debian has the package from release 13 on. Before that, a second PostgreSQL has to do.
-    if _complaint(find_postgres_with_pgvector) and shutil.which("micromamba"):
-        options = ["--quiet", "--yes", "--prefix", PGVECTOR_BUILD, "--channel", "conda-forge"]
-        subprocess.run(["micromamba", "create", *options, "postgresql", "pgvector"])
+    if _complaint(find_postgres_with_pgvector):
+        _conda_install(PGVECTOR_BUILD, "postgresql", "pgvector")
 
 
 def main():
@@ -46,7 +52,9 @@ def main():
         _apt_install(*missing)
     if not _complaint(find_postgres) and _complaint(find_postgres_with_pgvector):
         _install_pgvector()
-    for find in [*_DEBIAN_PACKAGES.values(), find_postgres_with_pgvector]:
+    if _complaint(find_oracle_mysql):
+        _conda_install(ORACLE_BUILD, "mysql-server=8.4")
+    for find in [*_DEBIAN_PACKAGES.values(), find_postgres_with_pgvector, find_oracle_mysql]:
         if complaint := _complaint(find):
             print(complaint)
 

@@ -1,51 +1,78 @@
-"""A throwaway MariaDB server."""
+"""A throwaway MariaDB server, or Oracle's MySQL in its place."""
 
 import asyncio
 import contextlib
 import functools
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 import asyncmy
 
 from .ports import HOST
-from .server import Server, find_program, make_folder, run_tool
+from .postgres import PGVECTOR_BUILD
+from .server import MissingServer, Server, find_program, make_folder, run_tool
+
+# Where tests/run puts conda-forge's build of Oracle's MySQL.
+ORACLE_BUILD = PGVECTOR_BUILD.with_name("asyncpool-mysql")
 
 _SMALL_AND_QUICK = [
     "--innodb-buffer-pool-size=32M",
-    "--innodb-log-file-size=8M",
     "--innodb-flush-log-at-trx-commit=2",
     "--innodb-use-native-aio=0",
-    "--debug-no-sync",
+]
+_FOR_MARIADB = [*_SMALL_AND_QUICK, "--innodb-log-file-size=8M", "--debug-no-sync"]
+_FOR_ORACLE = [
+    *_SMALL_AND_QUICK,
+    "--innodb-redo-log-capacity=8M",
+    "--innodb-flush-method=nosync",
+    "--innodb-doublewrite=off",
+    "--sync-binlog=0",
+    "--log-bin-trust-function-creators=1",
+    "--mysqlx=off",  # it would listen on a fixed port
 ]
 
 _database_numbers = itertools.count(1)
 
 
+def find_oracle_mysql():
+    """Return the folder that holds the `mysqld` of Oracle's MySQL."""
+    folder = Path(os.environ.get("TEST_MYSQL_BIN") or ORACLE_BUILD / "bin")
+    if not (folder / "mysqld").exists():
+        raise MissingServer(
+            "Oracle's MySQL was not found: install it (conda-forge has mysql-server), and set "
+            "TEST_MYSQL_BIN to the folder of mysqld"
+        )
+    return folder
+
+
 @functools.cache
-def _pristine_data():
+def _pristine_data(is_oracle):
     data = make_folder("install-db") / "data"
-    run_tool(
-        find_program("mariadb-install-db", "mariadb-server"),
-        "--no-defaults",
-        f"--datadir={data}",
-        f"--tmpdir={data.parent}",
-        "--auth-root-authentication-method=normal",
-        "--skip-test-db",
-        *_SMALL_AND_QUICK,
-    )
+    if is_oracle:
+        program, options = find_oracle_mysql() / "mysqld", ["--initialize-insecure", *_FOR_ORACLE]
+    else:
+        program = find_program("mariadb-install-db", "mariadb-server")
+        options = ["--auth-root-authentication-method=normal", "--skip-test-db", *_FOR_MARIADB]
+    run_tool(program, "--no-defaults", f"--datadir={data}", f"--tmpdir={data.parent}", *options)
     return data
 
 
 class MariaDB(Server):
     """MariaDB with a user `root` who needs no password. Keyword arguments are server options.
 
+    With `oracle=True`, or if TEST_MYSQL_BIN is set, Oracle's MySQL runs in its place.
     Wherever a method takes `database`, that is a name or a URL. `url` leads to `mysql`.
     """
 
-    def __init__(self, **options):
-        self._program = find_program("mariadbd", "mariadb-server")
+    def __init__(self, *, oracle=False, **options):
+        self.is_oracle = oracle or bool(os.environ.get("TEST_MYSQL_BIN"))
+        if self.is_oracle:
+            self._program = find_oracle_mysql() / "mysqld"
+        else:
+            self._program = find_program("mariadbd", "mariadb-server")
         super().__init__()
         self.url = self.url_for()
         self.socket = self.folder / "socket"
@@ -55,11 +82,12 @@ class MariaDB(Server):
             "socket": self.socket,
             "bind_address": HOST,
             "port": self.port,
-            "skip_name_resolve": 1,
+            # Oracle's root is root@localhost alone, which takes a lookup to match over TCP.
+            "skip_name_resolve": int(not self.is_oracle),
             "max_connections": 250,
             "character_set_server": "utf8mb4",
         } | options
-        run_tool("cp", "-Rp", _pristine_data(), self.folder / "data")
+        run_tool("cp", "-Rp", _pristine_data(self.is_oracle), self.folder / "data")
 
     def url_for(self, database="mysql", user="root", password=None):
         """Return a TCP URL."""
@@ -104,7 +132,8 @@ class MariaDB(Server):
 
     def _command(self):
         options = [f"--{name}={value}" for name, value in self._options.items()]
-        return [self._program, "--no-defaults", *_SMALL_AND_QUICK, *options]
+        usual = _FOR_ORACLE if self.is_oracle else _FOR_MARIADB
+        return [self._program, "--no-defaults", *usual, *options]
 
     def _is_ready(self):
         try:
