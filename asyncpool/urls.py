@@ -19,6 +19,9 @@ _MEMORY = ":memory:"
 _SCHEME = re.compile(r"[a-z][\w+.-]*(?=://)|(?:sqlite(?:\+\w+)?|file)(?=:)", re.I | re.A)
 _HOST = re.compile(r"(?:\[(?P<ipv6>[\w:.%-]+)\]|(?P<name>[^:\[\]]*))(?::(?P<port>[^:]*))?")
 _SECRETS = ("password", "sslpassword")
+_SECRET_NAME = r"(pas+w\w*?d|pwd|secret|\bpass\b)"  # misspelled, or in another client's words
+_EMBEDDED_SECRET = re.compile(rf"{_SECRET_NAME}\s*=|[?;&]\s*{_SECRET_NAME}|://[^/]*:.*@", re.I)
+_CUSTOM_SETTING = re.compile(r"(-c\s*|--)\w+(\.\w+)+=")  # as in options=-c app.secret=x
 # A raw @ in one of these is taken at face value; anywhere else it may be the end of a password.
 _MAY_HOLD_AT = re.compile(r"(?:user(?:name)?|(?:ssl)?password|application_?name)=[^/?]*", re.I)
 _SQLITE_URI_PARAMETERS = ("cache", "immutable", "mode", "modeof", "nolock", "psow", "vfs")
@@ -113,7 +116,12 @@ def parse_server_url(url: object) -> ServerUrl:
     authority, _, path = location.partition("/")
     _refuse_ambiguous_at_sign(authority, path, query)
     credentials, _, host_list = authority.rpartition("@")
-    user, _, password = credentials.partition(":")
+    user, colon, password = credentials.partition(":")
+    if not colon and re.search(r"[^\w.%+$~-]", user):
+        raise ConfigError(
+            "The user name in the database URL has a special character in it. "
+            f"Put a colon before the password, and {_ENCODE}."
+        )
     if password == "***":
         raise ConfigError(
             "The password in the database URL is a mask, as str() of a SQLAlchemy URL leaves it. "
@@ -122,7 +130,8 @@ def parse_server_url(url: object) -> ServerUrl:
 
     pairs = _parse_query(query)
     named = dict(pairs)
-    has_secret_parameter = any(name.lower() in _SECRETS for name in named)
+    has_secret_parameter = any(re.search(_SECRET_NAME, name, re.I) for name in named)
+    _refuse_embedded_secret(*map(unquote, (user, host_list, path)))
     hosts = [_parse_host(entry) for entry in host_list.split(",")] if host_list else []
     # SQLAlchemy repeats host= where libpq uses commas.
     host_parameter = ",".join(value for name, value in pairs if name == "host" and value)
@@ -154,6 +163,7 @@ def parse_sqlite_url(url: object) -> SqliteUrl:
     if scheme == "file":
         text = text.partition("#")[0]
     location, _, query = text.partition("?")
+    _refuse_embedded_secret(location.rpartition("/")[2])
     name = _sqlite_name(location)
     named = dict(_parse_query(query))
     named.pop("uri", None)  # SQLAlchemy's switch for what is always understood here
@@ -183,7 +193,7 @@ def _text_of(url: object) -> str:
         path = os.fsdecode(url)
         return "sqlite:///" + (path if path == _MEMORY else quote(os.fsencode(_absolute(path))))
     if hasattr(url, "render_as_string"):
-        return str(url.render_as_string(hide_password=False))
+        return str(url.render_as_string(hide_password=False)).replace(" ", "%20")
     if isinstance(url, bytes):
         return os.fsdecode(url)
     if isinstance(url, str):
@@ -212,13 +222,24 @@ def _parse_query(query: str) -> list[tuple[str, str]]:
     pairs = []
     for item in filter(None, query.split("&")):
         name, equals, value = item.partition("=")
-        if not name or not equals:
+        name = _decode(name)
+        if not equals or not re.fullmatch(r"[\w.$-]+", name):
             raise ConfigError(f"A parameter in the database URL is not name=value; {_ENCODE}.")
         # Form encoders write a space as +, but in a generated password it is a plus.
         if name not in _SECRETS:
             value = value.replace("+", " ")
-        pairs.append((_decode(name), _decode(value)))
+        pairs.append((name, _decode(value)))
+    _refuse_embedded_secret(*(v for name, v in pairs if not re.search(_SECRET_NAME, name, re.I)))
     return pairs
+
+
+def _refuse_embedded_secret(*parts: str) -> None:
+    """A mistyped separator leaves the password in a part that drivers and servers quote."""
+    if any(_EMBEDDED_SECRET.search(_CUSTOM_SETTING.sub("", part)) for part in parts):
+        raise ConfigError(
+            "The database URL has a password inside another of its parts. Check the separators: "
+            "? goes before the first parameter, and & between parameters."
+        )
 
 
 def _take_pool_options(named: dict[str, str]) -> dict[str, str]:
@@ -227,10 +248,13 @@ def _take_pool_options(named: dict[str, str]) -> dict[str, str]:
 
 def _refuse_ambiguous_at_sign(authority: str, path: str, query: str) -> None:
     """In `user:1/x@host`, the authority seems to be the host `user` and the port 1."""
-    doubtful = [path]
-    doubtful += (item for item in query.split("&") if not (path and _MAY_HOLD_AT.fullmatch(item)))
+    items = query.split("&")
+    doubtful = [item for item in items if not (path and _MAY_HOLD_AT.fullmatch(item))]
+    names_login = {"user", "password"} <= {item.partition("=")[0] for item in items}
+    if re.fullmatch(r"(?!localhost:)[\w-]+:\d*", authority) and not names_login:
+        doubtful.append(items[-1])  # db:1/x?user=me@corp is also user db, password 1/x?user=me
     before_last_at_sign = f"{authority}/{path}?{query}".rpartition("@")[0]
-    if ":" in before_last_at_sign and any("@" in text for text in doubtful):
+    if "@" in path or (":" in before_last_at_sign and any("@" in text for text in doubtful)):
         raise ConfigError(
             f"The database URL has an @ after a / or ?, so its host is in doubt; {_ENCODE}."
         )

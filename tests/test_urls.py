@@ -2,6 +2,7 @@
 
 import enum
 import re
+import traceback
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -11,6 +12,7 @@ import sqlalchemy
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import asyncpool
 from asyncpool.errors import ConfigError
 from asyncpool.urls import Host, clean_url, parse_server_url, parse_sqlite_url, scheme_of
 
@@ -120,6 +122,8 @@ def test_hosts(rest, hosts):
         ("app:12/x@db", "percent-encode"),
         ("app:12?user=x@db", "percent-encode"),
         ("app:12/a?user=x@db/orders", "percent-encode"),
+        ("app:12/a?user=x@db", "percent-encode"),
+        ("app:12/a?b=c&password=x@db:5432", "percent-encode"),
     ],
 )
 def test_malformed_server_urls(rest, complaint):
@@ -134,6 +138,61 @@ def test_parameters_are_sorted_by_who_reads_them():
     assert (url.user, url.password, url.database) == ("me@corp", "a+b", "y")
     assert url.pool_options == {"max_size": "5", "pool_size": "6"}
     assert url.parameters == {"options": "-c a=b"}
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "postgresql+psycopg", "mysql"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "127.0.0.1/db?connect_timeout=10{}password=hunter2",
+        "127.0.0.1/db?user=app{}password=hunter2",
+        "127.0.0.1/db?user=app{}PWD=hunter2",
+        "127.0.0.1/db?application_name=a{}pasword=hunter2",
+        "127.0.0.1/db?options=-c%20work_mem%3D1MB{}sslpassword=hunter2",
+        "127.0.0.1/db?user=app&password{}hunter2==",
+        "127.0.0.1/db{}password=hunter2",
+        "127.0.0.1:1{}password=hunter2",
+        "app{}password=hunter2@127.0.0.1/db",
+    ],
+)
+def test_a_mistyped_separator_never_shows_the_password(scheme, form):
+    for typo in ["", "&amp;", "%26", "%3F", *"?&;,:/#@+ \\|"]:
+        try:
+            url = parse_server_url(f"{scheme}://{form.format(typo)}")
+            asyncpool.create_pool(f"{scheme}://{form.format(typo)}")
+        except ConfigError as error:
+            assert "hunter2" not in "".join(traceback.format_exception(error, limit=0))
+        else:  # not a typo in this place
+            others = [value for name, value in url.parameters.items() if name != "sslpassword"]
+            assert "hunter2" not in repr([url, others])
+
+
+@pytest.mark.parametrize("typo", [*";,/?#@=&|\\ ", "\N{FULLWIDTH COLON}"])
+def test_a_mistyped_colon_does_not_put_the_password_in_the_user_name(typo):
+    with pytest.raises(ConfigError) as caught:
+        parse_server_url(f"postgresql://app{typo}hunter2@db/orders")
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("rest", ["a.db&password=hunter2", "a.db?timeout=1;password=hunter2"])
+def test_nor_does_a_sqlite_url_show_one(rest):
+    with pytest.raises(ConfigError, match="separators"):
+        parse_sqlite_url(f"sqlite:///{rest}")
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "db/x?options=-c%20app.secret%3D1%20-c%20password_encryption%3Dmd5",
+        "db/passwords?application_name=reset-password:worker",
+        "db/x?password=a;password=b",
+        "db.example.com:5432/x?user=me@corp",
+        "db:5432/x?user=me&password=p@ss",
+        "me%40corp@db/x",
+    ],
+)
+def test_what_only_resembles_a_typo_is_accepted(rest):
+    assert parse_server_url(f"postgresql://{rest}").hosts[0].name.startswith("db")
 
 
 def test_repr_shows_no_secret():
@@ -165,8 +224,6 @@ def test_any_encoded_password_survives(password):
 @example(["Zq", "@", "Zq", "?", "host=", "Zq"], "db")
 def test_a_raw_password_never_shows_and_never_moves_the_host(pieces, tail):
     password = "".join(pieces)
-    if re.search(r"/.*\?(.*&)?user=", password, re.S) and tail == "db":
-        return  # the well-formed host:port/database?user=name@domain
     try:
         url = parse_server_url(f"postgresql://app:{password}@{tail}")
     except ConfigError as error:
