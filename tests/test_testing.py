@@ -268,7 +268,7 @@ async def test_waiting_for_a_stranger_inside_a_transaction_says_why(pool):
         task = asyncio.create_task(stranger())
         async with pool.transaction():
             may_go.set()
-            with pytest.raises(asyncpool.PoolTimeout, match="take turns"):
+            with pytest.raises(asyncpool.PoolTimeout, match="one at a time"):
                 await task
     pool.reconfigure(acquire_timeout=20)
 
@@ -341,3 +341,109 @@ async def test_other_connectors_are_refused():
     with pytest.raises(asyncpool.PoolError, match="not on Plain"):
         async with rollback(asyncpool.create_pool(Plain())):
             pass
+
+
+async def outcomes(pool, leases):
+    """The value or error of each statement. A list of statements is one lease."""
+    seen = []
+    for statements in leases:
+        async with pool.acquire() as conn:
+            for sql in statements:
+                try:
+                    is_query = sql.startswith(("select", "show", "fetch"))
+                    seen.append((sql, await (conn.fetchval if is_query else conn.execute)(sql)))
+                except asyncpg.PostgresError as error:
+                    seen.append((sql, error.sqlstate))
+    return seen
+
+
+def committed(*statements):
+    return ["begin", *statements, "commit"]
+
+
+LOCKS = "select count(*) from pg_locks where locktype = 'advisory' and pid = pg_backend_pid()"
+ROWS = "select count(*) from t"
+STAGE = """
+    create function stage() returns int language plpgsql
+    as $$ begin create temp table t (n int) on commit drop; return 1; end $$
+"""
+LEASES = {
+    "on commit drop": [committed("create temp table t (n int) on commit drop", ROWS) * 2] * 2,
+    "drop without begin": [["create temp table t on commit drop as select 1", ROWS] * 2],
+    "drop by any spelling": [
+        committed("""CREATE LOCAL TEMPORARY TABLE "T 1" (s text default ';')\nON COMMIT DROP""") * 2
+    ],
+    "drop in a function": [committed("select stage()") * 2 + ["select stage()"] * 2],
+    "drop one of two": [
+        ["create temp table t (); create temp table u () on commit drop", ROWS, "select from u"]
+    ],
+    "one name, two clauses": [
+        [*committed("create temp table t () on commit drop"), "create temp table t ()", ROWS]
+    ],
+    "on commit delete rows": [
+        [
+            "create temp table t (n int) on commit delete rows",
+            *committed("insert into t values (1)", ROWS) * 2,
+            *("insert into t values (1)", ROWS),
+        ]
+    ],
+    "temporary objects": [
+        [
+            "create temp table t (n serial); create temp view v as table t",
+            "create function pg_temp.f() returns int as 'select 1' language sql",
+            *("create type pg_temp.pair as (n int)", "insert into t default values", ROWS),
+        ]
+    ]
+    * 2,
+    "cursors": [
+        [
+            *committed("declare c cursor for select 1") * 2,
+            *committed("declare held cursor with hold for select 1"),
+            *("fetch c", "fetch held"),
+        ]
+    ]
+    * 2,
+    "prepared statements": [["begin", "prepare p as select 1", "rollback", "execute p"]] * 2,
+    "transaction locks": [
+        [*committed("select pg_advisory_xact_lock(1)", LOCKS), LOCKS],
+        ["select set_config('app.tenant', '1', false), pg_advisory_xact_lock(1)", LOCKS, TENANT],
+    ],
+    "session locks": [
+        ["select pg_advisory_lock(-1), pg_advisory_lock_shared(-2, 3)"] * 2 + [LOCKS],
+        [LOCKS],
+    ],
+    "local settings": [
+        ["select set_config('app.tenant', '1', true)", TENANT],
+        ["set local app.tenant = 2; select 1", TENANT],
+        ["set app.tenant = 3", *committed("set local app.tenant = 4", TENANT), TENANT],
+    ],
+    "session settings": [
+        [*committed("set app.tenant = 1", "set local app.tenant = 2"), TENANT],
+        [TENANT, "begin", "set app.tenant = 3", "rollback", TENANT],
+        ["set app.tenant = 4", *committed("reset app.tenant"), TENANT],
+    ],
+}
+
+
+@on_postgres
+@pytest.mark.parametrize("leases", LEASES.values(), ids=LEASES)
+async def test_what_a_commit_or_a_release_ends_is_as_in_production(pool, leases):
+    await pool.execute(STAGE)
+    expected = await outcomes(pool, leases)
+    async with rollback(pool):
+        assert await outcomes(pool, leases) == expected
+
+
+@on_postgres
+async def test_temp_tables_last_as_long_as_their_lease_or_transaction(pool):
+    engine = create_async_engine(pool)
+    async with rollback(pool), pool.acquire() as holder, engine.connect() as conn:
+        await holder.execute("create temp table mine as select 1")
+        for _ in range(2):
+            await pool.execute("create temp table theirs ()")
+            await conn.execute(text("create temp table t () on commit drop"))
+            await conn.execute(text("set app.tenant = '7'"))
+            await conn.commit()
+            assert await pool.fetchval(TENANT) == ""
+        assert await conn.scalar(text(TENANT)) == "7"
+        assert await holder.fetchval("table mine") == 1

@@ -21,9 +21,9 @@ async def rollback(pool: Pool[Conn]) -> AsyncIterator[Pool[Conn]]:
     transaction that never commits. A pool that is not open is opened for the block.
     """
     if _is_on(pool, "aiosqlite", "AiosqliteConnector"):
-        from asyncpool.testing.sqlite import stand_in
+        from asyncpool.testing.sqlite import isolated_connector
     elif _is_on(pool, "asyncpg", "AsyncpgConnector"):
-        from asyncpool.testing.postgres import stand_in
+        from asyncpool.testing.postgres import isolated_connector
     else:
         raise PoolError(
             f"rollback() works on asyncpg and SQLite pools, not on {type(pool.connector).__name__}"
@@ -32,7 +32,7 @@ async def rollback(pool: Pool[Conn]) -> AsyncIterator[Pool[Conn]]:
     async with AsyncExitStack() as stack:
         if not pool.is_open:
             await stack.enter_async_context(pool)
-        connector, config = await stack.enter_async_context(stand_in(pool))
+        connector, config = await stack.enter_async_context(isolated_connector(pool))
         await stack.enter_async_context(pool._served_by(connector, config))
         yield pool
 

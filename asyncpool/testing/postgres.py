@@ -16,22 +16,18 @@ from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg import AsyncpgConnector
 from asyncpool.drivers.asyncpg.handle import AsyncpgHandle
 from asyncpool.handle import Dependent, Proxies
-from asyncpool.testing.shared_session import Guest, SharedSession
+from asyncpool.testing.session_state import Borrower
+from asyncpool.testing.shared_session import HAS_WRITTEN, SharedSession
 
 _CONTROL = re.compile(
     r"\s*(?:(?P<begin>begin|start\s+transaction)|(?P<commit>commit|end)|rollback|abort)\b"
     r"(?!.*\b(?:to|prepared|chain)\b)(?P<modes>[a-z\s,]*)[;\s]*",
     re.IGNORECASE | re.DOTALL,
 )
-# A savepoint that has written holds a lock on an id of its own, beside the transaction's.
-_HAS_WRITTEN = (
-    "SELECT pg_catalog.count(*) > 1 FROM pg_catalog.pg_locks "
-    "WHERE locktype = 'transactionid' AND pid = pg_catalog.pg_backend_pid()"
-)
 
 
 @asynccontextmanager
-async def stand_in(pool: Pool[Any]) -> AsyncIterator[tuple[Connector[Any], Config]]:
+async def isolated_connector(pool: Pool[Any]) -> AsyncIterator[tuple[Connector[Any], Config]]:
     """Give a connector whose connections all live in one transaction of the pool."""
     if isinstance(pool.connector, _SharingConnector):
         raise PoolError("this pool is already inside rollback(), which does not nest on PostgreSQL")
@@ -49,11 +45,14 @@ async def stand_in(pool: Pool[Any]) -> AsyncIterator[tuple[Connector[Any], Confi
 
 
 class _Routed:
-    """One of the real connection's objects, whose queries wait for their guest's turn."""
+    """One of the real connection's objects, whose queries run in the shared session."""
 
-    def __init__(self, shared: SharedSession, guest: Guest, target: Any) -> None:
+    def __init__(
+        self, shared: SharedSession, borrower: Borrower, target: Any, sql: str = ""
+    ) -> None:
+        self._sql = sql  # of a prepared statement
         self._shared = shared
-        self._guest = guest
+        self._borrower = borrower
         self._real = target
 
     def __getattr__(self, name: str) -> Any:
@@ -62,29 +61,29 @@ class _Routed:
         return functools.partial(self._run, value) if is_query else value
 
     def cursor(self, *args: Any, **options: Any) -> _Cursors:
-        if self._guest.transaction is None:
+        if self._borrower.transaction is None:
             raise asyncpg.NoActiveSQLTransactionError(
                 "cursor cannot be created outside of a transaction"
             )
-        return _Cursors(self._shared, self._guest, self._real.cursor(*args, **options))
+        return _Cursors(self._shared, self._borrower, self._real.cursor(*args, **options))
 
     async def _run(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._guest.texts += (text for text in args if isinstance(text, str) and "." in text)
-        return await self._shared.run(self._guest, lambda: method(*args, **kwargs))
+        texts = [text for text in (self._sql, *args) if isinstance(text, str)]
+        return await self._shared.run(self._borrower, lambda: method(*args, **kwargs), texts)
 
 
 class _Connection(_Routed):
     """What a borrower takes for an asyncpg connection."""
 
     def __init__(self, shared: SharedSession) -> None:
-        super().__init__(shared, Guest(shared.baseline), shared.conn)
+        super().__init__(shared, shared.new_borrower(), shared.conn)
 
     def end_lease(self) -> None:
-        self._shared.leave(self._guest)
-        self._guest = Guest(self._shared.baseline)
+        self._shared.release(self._borrower)
+        self._borrower = self._shared.new_borrower()
 
     def is_in_transaction(self) -> bool:
-        return self._guest.transaction is not None
+        return self._borrower.transaction is not None
 
     def transaction(
         self, *, isolation: str | None = None, readonly: bool = False, deferrable: bool = False
@@ -97,18 +96,23 @@ class _Connection(_Routed):
             return await self._run(self._real.execute, query, *args, timeout=timeout)
         if control["begin"]:
             if not self.is_in_transaction():
-                await self._shared.begin(self._guest, "only" in control["modes"].lower())
+                await self._shared.begin(self._borrower, "only" in control["modes"].lower())
             return "BEGIN"
         if self.is_in_transaction():
-            return await self._shared.end(self._guest, commit=bool(control["commit"]))
+            return await self._shared.end(self._borrower, commit=bool(control["commit"]))
         return "COMMIT" if control["commit"] else "ROLLBACK"
 
     async def prepare(self, query: str, **options: Any) -> _Routed:
         statement = await self._run(self._real.prepare, query, **options)
-        return _Routed(self._shared, self._guest, statement)
+        return _Routed(self._shared, self._borrower, statement, query)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in ("_shared", "_guest", "_real"):  # the driver's own state is not a borrower's
+        if name in (
+            "_sql",
+            "_shared",
+            "_borrower",
+            "_real",
+        ):  # the driver's own state is not a borrower's
             super().__setattr__(name, value)
 
     def terminate(self) -> None:
@@ -120,7 +124,7 @@ class _Cursors(_Routed):
 
     def __await__(self) -> Any:
         cursor = yield from self._run(lambda: self._real).__await__()
-        return _Routed(self._shared, self._guest, cursor)
+        return _Routed(self._shared, self._borrower, cursor)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         rows = aiter(self._real)
@@ -171,7 +175,7 @@ class _Handle(AsyncpgHandle):
             return await super()._track(self._use()._run(lambda: operation))
         finally:
             if inspect.iscoroutine(operation) and not operation.cr_suspended:
-                operation.close()  # it never got its turn
+                operation.close()  # it never ran
 
 
 class _SharingConnector(AsyncpgConnector):
@@ -214,7 +218,7 @@ class _SharingConnector(AsyncpgConnector):
 
     async def has_uncommitted_writes(self, conn: Any) -> bool:
         try:
-            return bool(await conn.fetchval(_HAS_WRITTEN))
+            return bool(await conn.fetchval(HAS_WRITTEN))
         except asyncpg.InFailedSQLTransactionError:
             return True
 

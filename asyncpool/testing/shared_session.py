@@ -1,4 +1,4 @@
-"""One PostgreSQL transaction that never commits, in which all borrowers take turns.
+"""One PostgreSQL transaction that never commits, used by one borrower at a time.
 
 Each borrower's transaction, and each statement outside one, is a savepoint. Savepoints nest but
 cannot interleave, so a borrower waits for another's transaction to end, unless it was started
@@ -8,14 +8,15 @@ from inside that transaction's block and may be what that block is waiting for.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
 import asyncpg
 
 from asyncpool import PoolError, PoolTimeout
-from asyncpool.drivers import postgres
+from asyncpool.testing.session_state import Borrower, SessionState, sets_for_transaction
 
 Work = Callable[[], Awaitable[Any]]
 
@@ -38,30 +39,28 @@ _CHECK_CONSTRAINTS = """
         LOOP EXECUTE 'SET CONSTRAINTS ' || name || ' IMMEDIATE'; END LOOP;
     END $$
 """
+_OWN_LOCKS = "SELECT FROM pg_catalog.pg_locks WHERE pid = pg_catalog.pg_backend_pid() AND locktype"
+# A savepoint that has written holds a lock on an id of its own, beside the transaction's.
+HAS_WRITTEN = f"SELECT EXISTS ({_OWN_LOCKS} = 'transactionid' OFFSET 1)"
+# Only a rollback frees a transaction's advisory locks. This tells whether one would lose nothing.
+_HAS_ONLY_LOCKED = f"""
+    SELECT EXISTS ({_OWN_LOCKS} = 'advisory') AND NOT ({HAS_WRITTEN})
+    AND NOT EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable OFFSET 1)
+    AND NOT EXISTS (SELECT FROM pg_catalog.pg_foreign_table)
+"""
 
 #: The transactions that the running code is inside of, those of its parent tasks included.
 _inside: ContextVar[tuple[object, ...]] = ContextVar("asyncpool_test_transactions", default=())
 
 
-class Guest:
-    """What one lease would have had in a session of its own."""
-
-    def __init__(self, settings: Mapping[str, str]) -> None:
-        self.settings = self.settings_before_transaction = settings
-        self.texts: list[str] = []  # that may name custom settings, which no catalog lists
-        self.transaction: object = None  # a token, new for each
-        self.has_left = False
-
-
 class SharedSession:
-    """Runs the guests' statements on one borrowed asyncpg connection."""
+    """Runs every borrower's statements on one asyncpg connection."""
 
     def __init__(self, conn: Any, timeout: float | None) -> None:
         self.conn = conn
-        self.baseline: Mapping[str, str] = conn.session.baseline.settings
         self._timeout = timeout
-        self._open: list[Guest] = []  # those in a transaction, the outermost first
-        self._tenant: Guest | None = None  # whose settings are in force
+        self._state = SessionState(conn)
+        self._open: list[Borrower] = []  # those in a transaction, the outermost first
         self._job: asyncio.Task[Any] | None = None
         self._statement: asyncio.Task[Any] | None = None
         self._changed = asyncio.Event()
@@ -74,6 +73,7 @@ class SharedSession:
             await conn.execute("SET default_transaction_read_only = on")
         await conn.transaction().start()
         await conn.execute("SET TRANSACTION READ WRITE; " * can_lock + _FORBID_COMMIT)
+        await self._state.keep_objects()
 
     async def stop(self) -> None:
         if self._job is not None:
@@ -82,13 +82,16 @@ class SharedSession:
         if not self.conn.is_closed():
             await self.conn.execute("ROLLBACK")
 
-    def leave(self, guest: Guest) -> None:
-        """End a guest's lease. The next job rolls back what it left open."""
-        guest.has_left = True
+    def new_borrower(self) -> Borrower:
+        return Borrower(self.conn.session.baseline.settings)
+
+    def release(self, borrower: Borrower) -> None:
+        """End a borrower's lease. The next job undoes what it left behind."""
+        borrower.is_released = True
         self._wake()
 
-    async def run(self, guest: Guest, statement: Work) -> Any:
-        """Run a guest's statement, in its transaction or as one of its own."""
+    async def run(self, borrower: Borrower, statement: Work, texts: Sequence[str]) -> Any:
+        """Run a borrower's statement, in its transaction or as one of its own."""
         if asyncio.current_task() is self._statement:  # one call that is made of others
             return await statement()
         may_start = asyncio.Event()
@@ -96,87 +99,107 @@ class SharedSession:
         async def cancellable() -> Any:
             await may_start.wait()
             self._statement = task
+            borrower.texts += texts
             return await statement()
 
         async def work() -> Any:
-            await self._move_in(guest)
-            if guest.transaction is not None:
+            await self._state.switch_to(borrower)
+            if borrower.transaction is not None:
                 may_start.set()
                 return await task
+            if has_local_settings := sets_for_transaction(texts):
+                await self._state.before_transaction(borrower)
             await self.conn.execute(_OPEN)
             may_start.set()
             try:
                 result = await task
-                # Inside another's transaction, a check would also fire that one's constraints.
-                await self.conn.execute(_KEEP if self._open else f"{_CHECK_CONSTRAINTS}; {_KEEP}")
             except BaseException:
-                await self._undo()
+                await self._undo(borrower)
                 raise
+            # Inside another's transaction, a check would also fire that one's constraints.
+            await self._commit(borrower, check_constraints=not self._open)
+            if has_local_settings:
+                await self._state.after_transaction(borrower, is_committed=True)
             return result
 
         task = asyncio.create_task(cancellable())
         try:
-            return await self._in_turn(guest, work)
+            return await self._exclusively(borrower, work)
         finally:
             task.cancel()
 
-    async def begin(self, guest: Guest, readonly: bool) -> None:
+    async def begin(self, borrower: Borrower, readonly: bool) -> None:
         token = object()
         live = [other.transaction for other in self._open]
         _inside.set((*(outer for outer in _inside.get() if outer in live), token))
 
         async def work() -> None:
-            if self._tenant is guest:
-                await self._note_settings(guest)
-            await self._move_in(guest)
+            await self._state.switch_to(borrower)
+            await self._state.before_transaction(borrower)
             await self.conn.execute(_OPEN + "; SET TRANSACTION READ ONLY" * readonly)
-            guest.settings_before_transaction, guest.transaction = guest.settings, token
-            self._open.append(guest)
+            borrower.transaction = token
+            self._open.append(borrower)
 
-        await self._in_turn(guest, work)
+        await self._exclusively(borrower, work)
 
-    async def end(self, guest: Guest, *, commit: bool) -> str:
-        """End a guest's transaction, and return the status that the server would."""
+    async def end(self, borrower: Borrower, *, commit: bool) -> str:
+        """End a borrower's transaction, and return the status that the server would."""
 
         async def work() -> str:
-            is_kept = False
+            is_committed = False
+            with suppress(asyncpg.InFailedSQLTransactionError):
+                await self._state.switch_to(borrower)
             try:
-                await self._move_in(guest)
-                if commit:
-                    await self.conn.execute(f"{_CHECK_CONSTRAINTS}; {_KEEP}")
-                    is_kept = True
-            except asyncpg.InFailedSQLTransactionError:
-                pass
+                with suppress(asyncpg.InFailedSQLTransactionError):
+                    await (self._commit(borrower) if commit else self._undo(borrower))
+                    is_committed = commit
             finally:
-                self._open.remove(guest)
-                self._tenant = guest.transaction = None
-                guest.settings = guest.settings_before_transaction
-                if not is_kept:
-                    await self._undo()
-            return "COMMIT" if is_kept else "ROLLBACK"
+                self._open.remove(borrower)
+                borrower.transaction = None
+                await self._state.after_transaction(borrower, is_committed=is_committed)
+            return "COMMIT" if is_committed else "ROLLBACK"
 
-        status: str = await self._in_turn(guest, work, is_ending=True)
+        status: str = await self._exclusively(borrower, work, is_ending=True)
         return status
 
-    async def _in_turn(self, guest: Guest, work: Work, *, is_ending: bool = False) -> Any:
+    async def _commit(self, borrower: Borrower, *, check_constraints: bool = True) -> None:
+        """End the innermost savepoint as COMMIT would: if that fails, it is rolled back."""
+        try:
+            self._require_transaction()
+            if check_constraints:
+                await self.conn.execute(_CHECK_CONSTRAINTS)
+            if has_only_locked := await self.conn.fetchval(_HAS_ONLY_LOCKED):
+                await self._state.save_settings()
+            await self.conn.execute(_UNDO if has_only_locked else _KEEP)
+        except BaseException:
+            await self._undo(borrower)
+            raise
+        await self._state.after_savepoint(borrower, is_committed=True)
+
+    async def _undo(self, borrower: Borrower) -> None:
+        self._require_transaction()
+        await self.conn.execute(_UNDO)
+        await self._state.after_savepoint(borrower, is_committed=False)
+
+    async def _exclusively(self, borrower: Borrower, work: Work, *, is_ending: bool = False) -> Any:
         try:
             async with asyncio.timeout(self._timeout or None):
-                while self._job is not None or not self._is_turn_of(guest, is_ending):
+                while self._job is not None or not self._may_run(borrower, is_ending):
                     await self._changed.wait()
         except TimeoutError:
             raise PoolTimeout(
-                "inside rollback(), transactions take turns, and another one is still open. "
+                "inside rollback(), transactions run one at a time, and another one is still open. "
                 "End it before waiting for work that was not started from inside its block"
             ) from None
 
         async def job() -> Any:
             self._require_transaction()
-            if guest.has_left:
-                raise PoolError("the connection was released while this call waited for its turn")
-            while self._open and self._open[-1].has_left:
-                self._open.pop()
-                self._tenant = None
-                await self._undo()
+            if borrower.is_released:
+                raise PoolError("the connection was released while this call was waiting")
+            while self._open and self._open[-1].is_released:
+                abandoned = self._open.pop()
+                await self._undo(abandoned)
+                await self._state.after_transaction(abandoned, is_committed=False)
             return await work()
 
         # Shielded, as a cancel that hit our own SQL would abort the whole test's transaction.
@@ -184,9 +207,9 @@ class SharedSession:
         self._job.add_done_callback(self._job_done)
         return await asyncio.shield(self._job)
 
-    def _is_turn_of(self, guest: Guest, is_ending: bool) -> bool:
-        innermost = next((other for other in reversed(self._open) if not other.has_left), guest)
-        return innermost is guest or (not is_ending and innermost.transaction in _inside.get())
+    def _may_run(self, borrower: Borrower, is_ending: bool) -> bool:
+        innermost = next((one for one in reversed(self._open) if not one.is_released), borrower)
+        return innermost is borrower or (not is_ending and innermost.transaction in _inside.get())
 
     def _job_done(self, job: asyncio.Task[Any]) -> None:
         self._job = None
@@ -197,26 +220,6 @@ class SharedSession:
     def _wake(self) -> None:
         self._changed.set()
         self._changed.clear()
-
-    async def _move_in(self, guest: Guest) -> None:
-        """Replace the last guest's settings with this one's."""
-        last = self._tenant
-        if last is guest:
-            return
-        if last is not None and not last.has_left:
-            await self._note_settings(last)
-        again = postgres.settings_statement(guest.settings) if guest.settings else ""
-        self._tenant = None
-        await self.conn.execute(f"RESET ALL; SET SESSION AUTHORIZATION DEFAULT; {again}")
-        self._tenant = guest
-
-    async def _note_settings(self, guest: Guest) -> None:
-        found = await postgres.survey(self.conn.fetch, None, [*guest.settings, *guest.texts])
-        guest.settings = found.settings
-
-    async def _undo(self) -> None:
-        self._require_transaction()
-        await self.conn.execute(_UNDO)
 
     def _require_transaction(self) -> None:
         if not self.conn.is_in_transaction():

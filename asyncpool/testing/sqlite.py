@@ -15,7 +15,7 @@ from asyncpool.drivers.aiosqlite import AiosqliteConnector
 
 
 @asynccontextmanager
-async def stand_in(pool: Pool[Any]) -> AsyncIterator[tuple[Connector[Any], Config]]:
+async def isolated_connector(pool: Pool[Any]) -> AsyncIterator[tuple[Connector[Any], Config]]:
     """Give the pool's connector again, pointed at a temporary copy of its database."""
     with tempfile.TemporaryDirectory(prefix="asyncpool-test-") as folder:
         path = Path(folder, "copy.db")
