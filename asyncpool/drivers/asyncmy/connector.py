@@ -20,7 +20,7 @@ from asyncpool.drivers.asyncmy.dialer import Dialer
 from asyncpool.drivers.asyncmy.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.asyncmy.reset import Reset, bare_reset
 from asyncpool.drivers.asyncmy.session import AUTOCOMMIT, IN_TRANSACTION, Session
-from asyncpool.drivers.failover import Demoted, WriteAccess
+from asyncpool.drivers.failover import Demoted, Failover
 from asyncpool.drivers.sockets import has_input
 from asyncpool.errors import ConfigError
 
@@ -47,6 +47,7 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
     def __init__(self, url: object) -> None:
         self._dialer = Dialer(url)
         self.pool_options = self._dialer.pool_options
+        self._failover = Failover()
 
     def configure(self, config: Config) -> None:
         if config.pgbouncer:
@@ -54,7 +55,6 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         settings = baseline.check_settings(config.settings or {})
         super().configure(config)
         self._settings = settings
-        self._write_access = WriteAccess()
 
     async def connect(self, **arguments: Any) -> Any:
         conn = await self._dialer.dial(arguments)
@@ -77,7 +77,7 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         session: Session = conn.session
         await conn.commit()  # with autocommit off, the first rollback would take init with it
         session.born_writable = not await _is_read_only(session)
-        session.condemned_from = self._write_access.condemned_from(session.born_writable)
+        session.write_access = self._failover.watch(is_writable=session.born_writable)
         if self.config.reset != "session":
             session.mark_baseline(None)
             return
@@ -213,8 +213,8 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         is_refused_write = code == _READ_ONLY_MODE or (
             code == _OPTION_PREVENTS_STATEMENT and re.search("read.only", str(error))
         )
-        should_write = session.born_writable or self._write_access.is_lost(session.condemned_from)
-        return Fault.FAILOVER if is_refused_write and should_write else Fault.NONE
+        is_failover = is_refused_write and session.write_access.note_refused_write()
+        return Fault.FAILOVER if is_failover else Fault.NONE
 
     async def begin(
         self, conn: Any, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None

@@ -17,7 +17,7 @@ from asyncpool.drivers.asyncpg.dialer import Dialer
 from asyncpool.drivers.asyncpg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.asyncpg.session import LITERAL_SETTINGS, Session
 from asyncpool.drivers.asyncpg.wire import Wire, statement
-from asyncpool.drivers.failover import Demoted, WriteAccess
+from asyncpool.drivers.failover import Demoted, Failover
 from asyncpool.drivers.sockets import has_input
 from asyncpool.errors import ConfigError, PoolError
 
@@ -39,6 +39,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         self._dialer = Dialer(url, connect=connect)
         self.pool_options = self._dialer.pool_options
         self._sessions: set[Session] = set()
+        self._failover = Failover()
         self._functions_prepare = False
         self._last_arguments: Mapping[str, Any] = {}
 
@@ -49,7 +50,6 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         else:
             self._arguments(config, {})
         super().configure(config)
-        self._write_access = WriteAccess()
 
     def _arguments(self, config: Config, given: Mapping[str, Any]) -> Mapping[str, Any]:
         if not config.pgbouncer:
@@ -109,7 +109,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         session.init_texts = []
         session.mark_baseline()
         session.born_writable = not session.is_read_only
-        session.condemned_from = self._write_access.condemned_from(session.born_writable)
+        session.write_access = self._failover.watch(is_writable=session.born_writable)
 
     async def _ready_for_quick_resets(self, session: Session, wire: Wire) -> None:
         # This prepares the reset's statements. While a borrower runs they must exist, as their
@@ -223,8 +223,8 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         state = getattr(error, "sqlstate", None)
         if state == postgres.UNKNOWN_PREPARED_STATEMENT:
             conn._drop_local_statement_cache()
-        should_write = session.born_writable or self._write_access.is_lost(session.condemned_from)
-        if state == postgres.READ_ONLY_TRANSACTION and session.is_read_only and should_write:
+        is_refused = state == postgres.READ_ONLY_TRANSACTION and session.is_read_only
+        if is_refused and session.write_access.note_refused_write():
             # The borrower may have asked for this. A clean session will tell.
             session.refused_write = session.needs_plain_reset = True
             return Fault.SUSPECT

@@ -12,7 +12,7 @@ from psycopg.rows import TupleRow, tuple_row
 from asyncpool.config import Config
 from asyncpool.connector import Fault, SqlConnector
 from asyncpool.drivers import postgres
-from asyncpool.drivers.failover import Demoted, WriteAccess
+from asyncpool.drivers.failover import Demoted, Failover
 from asyncpool.drivers.psycopg.dialer import Dialer
 from asyncpool.drivers.psycopg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.psycopg.link import ABORTED, BROKEN, IDLE, IN_TRANSACTION
@@ -33,6 +33,7 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
         self._dialer = Dialer(url)
         self.pool_options = self._dialer.pool_options
         self._sessions: set[Session] = set()
+        self._failover = Failover()
         self._hosts = self._dialer.parameters.get("host", "")
 
     def configure(self, config: Config) -> None:
@@ -40,7 +41,6 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
         given = config.connect_args
         self._keywords(config, given if isinstance(given, Mapping) else {})
         super().configure(config)
-        self._write_access = WriteAccess()
 
     def _keywords(self, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
         keywords = self._dialer.merge(given)
@@ -81,7 +81,7 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
             texts = None if config.init is None else session.init_texts
             session.mark_baseline(await postgres.survey(session.fetch, config.settings, texts))
         session.born_writable = not session.is_read_only
-        session.condemned_from = self._write_access.condemned_from(session.born_writable)
+        session.write_access = self._failover.watch(is_writable=session.born_writable)
 
     async def close(self, conn: Any) -> None:
         try:
@@ -183,7 +183,7 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
         elif (
             error.sqlstate == postgres.READ_ONLY_TRANSACTION
             and session.is_read_only
-            and (session.born_writable or self._write_access.is_lost(session.condemned_from))
+            and (session.write_access.note_refused_write())
         ):
             # The borrower may have asked for this. A clean session will tell.
             session.refused_write = True

@@ -1,0 +1,233 @@
+"""What the two PostgreSQL connectors share: options, poolers, other servers and failover."""
+
+from __future__ import annotations
+
+import logging
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+from asyncpool.config import Config
+from asyncpool.connector import Conn, Fault, SqlConnector
+from asyncpool.drivers.failover import Demoted, Failover
+from asyncpool.drivers.postgres import poolers
+from asyncpool.drivers.postgres.baseline import Baseline, survey
+from asyncpool.drivers.postgres.session import PoolerMode, PostgresSession
+from asyncpool.drivers.postgres.settings import check_options, setting_texts, settings_statement
+from asyncpool.drivers.postgres.transactions import READ_ONLY_TRANSACTION
+from asyncpool.errors import ConfigError
+
+Session = TypeVar("Session", bound=PostgresSession)
+
+_logger = logging.getLogger("asyncpool")
+
+# Servers that speak the protocol without being PostgreSQL, by a parameter that each reports.
+_OTHER_SERVERS = {
+    "crdb_version": "CockroachDB",
+    "padb_revision": "Redshift",
+    "crate_version": "CrateDB",
+}
+_READ_ONLY_SETTINGS = ("in_hot_standby", "default_transaction_read_only")
+# Gives a row if being read-only is the server's doing, and not a SET in this session.
+_DEMOTED_QUERY = (
+    "SELECT FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only' "
+    "AND (reset_val = 'on' OR pg_catalog.pg_is_in_recovery())"
+)
+_FOUND_TRANSACTION_MODE = (
+    "the database is behind a pooler in transaction mode, where each transaction may run in a "
+    "different server session"
+)
+
+
+class PostgresConnector(SqlConnector[Conn], Generic[Conn, Session]):
+    """The base class of the asyncpg and psycopg connectors."""
+
+    #: Whether `_connect_arguments` passes `settings` at start-up when `pgbouncer` is on.
+    _passes_settings_to_pgbouncer: ClassVar[bool] = False
+
+    def __init__(self) -> None:
+        self._sessions: set[Session] = set()
+        self._failover = Failover()
+        self._found_mode: PoolerMode | None = None
+
+    @abstractmethod
+    def _connect_arguments(
+        self, config: Config, given: Mapping[str, Any], *, transaction_mode: bool
+    ) -> Mapping[str, Any]:
+        """Check and complete `connect_args`. In transaction mode, turn the statement cache off."""
+
+    @abstractmethod
+    async def _open(self, arguments: Mapping[str, Any]) -> Conn:
+        """Open a connection and give it its session, without running any statement."""
+
+    @abstractmethod
+    def _session(self, conn: Conn) -> Session:
+        """The session that `_open` gave to `conn`."""
+
+    @abstractmethod
+    async def _reset_to_baseline(self, conn: Conn) -> None:
+        """Run the baseline's reset. This is only asked for a PostgreSQL session of our own."""
+
+    def configure(self, config: Config) -> None:
+        check_options(config)
+        given = config.connect_args
+        self._checked_arguments(config, given if isinstance(given, Mapping) else {})
+        super().configure(config)
+        if self._found_mode == "session":  # the new options may lead to another pooler
+            self._found_mode = None
+
+    def _is_transaction_mode(self, config: Config) -> bool:
+        return config.pgbouncer or self._found_mode == "transaction"
+
+    def _checked_arguments(self, config: Config, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        transaction_mode = self._is_transaction_mode(config)
+        if transaction_mode and not config.pgbouncer and (config.settings or config.init):
+            raise ConfigError(
+                f"{_FOUND_TRANSACTION_MODE}, so what {'settings' if config.settings else 'init'} "
+                "sets would reach other clients. Pass pgbouncer=True, and set a role or the like "
+                "with pool.transaction(settings=...)"
+            )
+        return self._connect_arguments(config, given, transaction_mode=transaction_mode)
+
+    async def connect(self, **given: Any) -> Conn:
+        config = self.config
+        transaction_mode = self._is_transaction_mode(config)
+        arguments = self._checked_arguments(config, given)
+        conn = await self._open(arguments)
+        session = self._session(conn)
+        try:
+            session.pooler = (
+                "transaction" if transaction_mode else await self._find_pooler(session, arguments)
+            )
+            if transaction_mode or session.pooler != "transaction":
+                await self._set_up(session, config)
+                return conn
+        except BaseException:
+            session.abort()
+            raise
+        session.abort()
+        return await self.connect(**given)  # with the arguments for transaction mode
+
+    async def _find_pooler(
+        self, session: Session, arguments: Mapping[str, Any]
+    ) -> PoolerMode | None:
+        if await session.backend_pid() == session.announced_pid:
+            return None
+        # With no connection left, the pooler may have restarted in another mode.
+        if self._found_mode is None or not self._sessions:
+
+            async def connect() -> Session:
+                return self._session(await self._open(arguments))
+
+            mode = await poolers.find_mode(session, connect)
+            if self._found_mode != "transaction":
+                self._found_mode = mode
+                if mode == "transaction":
+                    message = "%s: %s. Sessions cannot be reset there; pass pgbouncer=True"
+                    _logger.warning(message, self.config.name, _FOUND_TRANSACTION_MODE)
+        return self._found_mode
+
+    async def _set_up(self, session: Session, config: Config) -> None:
+        names = (name for marker, name in _OTHER_SERVERS.items() if session.reported(marker))
+        session.other_server = next(names, None)
+        session.settings = setting_texts(config.settings or {})
+        if session.pooler and session.is_own_postgres_session:
+            rows = await session.fetch(poolers.STARTUP_SETTINGS_QUERY)
+            session.settings = {name.lower(): value for name, value in rows} | session.settings
+        elif session.other_server and session.pooler != "transaction":
+            await self._require_discard_all(session)
+        if config.settings and not (config.pgbouncer and self._passes_settings_to_pgbouncer):
+            await session.run(settings_statement(config.settings))
+        session.init_texts = []
+        self._sessions.add(session)
+
+    async def _require_discard_all(self, session: Session) -> None:
+        if self.config.reset != "session":
+            return
+        try:
+            await session.run("DISCARD ALL")
+        except Exception as error:
+            if not str(getattr(error, "sqlstate", "")).startswith(("0A", "42")):
+                raise
+            raise _cannot_reset(session, "it has no DISCARD ALL") from error
+
+    async def set_baseline(self, conn: Conn) -> None:
+        session, config = self._session(conn), self.config
+        if session.is_own_postgres_session:
+            texts = None if config.init is None else session.init_texts
+            session.baseline = await survey(session.fetch, session.settings, texts)
+        elif session.init_texts and config.reset == "session" and session.pooler != "transaction":
+            raise _cannot_reset(session, "the reset would undo the statements of init")
+        else:
+            session.baseline = Baseline(0, {})
+        session.init_texts = []
+        session.write_access = self._failover.watch(is_writable=not await _is_read_only(session))
+
+    def abort(self, conn: Conn) -> None:
+        session = self._session(conn)
+        self._sessions.discard(session)
+        session.abort()
+
+    async def ping(self, conn: Conn) -> None:
+        session = self._session(conn)
+        await session.run(self.config.ping_query or "SELECT 1")
+        if (
+            session.write_access.is_expected
+            and await _is_read_only(session)
+            and await session.fetch(_DEMOTED_QUERY)
+        ):
+            raise Demoted
+
+    async def reset(self, conn: Conn) -> None:
+        session = self._session(conn)
+        if session.is_own_postgres_session:
+            await self._reset_to_baseline(conn)
+        elif session.pooler != "transaction":
+            await session.run("DISCARD ALL")
+            session.clear_statement_cache()
+            if session.settings:
+                await session.run(settings_statement(session.settings))
+
+    def classify(self, conn: Conn, error: BaseException) -> Fault:
+        if isinstance(error, Demoted):
+            return Fault.FAILOVER
+        if getattr(error, "sqlstate", None) != READ_ONLY_TRANSACTION:
+            return Fault.NONE
+        session = self._session(conn)
+        if _reported_read_only(session) is not False and session.write_access.note_refused_write():
+            return Fault.SUSPECT  # the borrower may have asked for this, and the pings will tell
+        return Fault.NONE
+
+    def describe(self, conn: Conn) -> dict[str, str]:
+        """What the pool has found out about a connection, by heading."""
+        session, config = self._session(conn), self.config
+        facts = {"pooler": f"yes, in {session.pooler} mode" if session.pooler else "none"}
+        if session.pooler == "transaction":
+            facts["reset"] = "rollback only: the pooler shares server sessions among its clients"
+            if not config.pgbouncer:
+                facts["pooler"] += "; pass pgbouncer=True"
+        elif session.other_server and config.reset == "session":
+            facts["reset"] = f"awaited: {session.other_server} is reset with DISCARD ALL"
+        return facts
+
+
+def _reported_read_only(session: PostgresSession) -> bool | None:
+    """None if unknown: PostgreSQL reports this from version 14, and a pooler may not pass it on."""
+    if session.other_server:
+        return False
+    values = [session.reported(name) for name in _READ_ONLY_SETTINGS]
+    return None if session.pooler or None in values else "on" in values
+
+
+async def _is_read_only(session: PostgresSession) -> bool:
+    if (is_read_only := _reported_read_only(session)) is not None:
+        return is_read_only
+    [(value,)] = await session.fetch("SHOW transaction_read_only")
+    return bool(value == "on")
+
+
+def _cannot_reset(session: PostgresSession, why: str) -> ConfigError:
+    return ConfigError(
+        f'reset="session" cannot work on {session.other_server}: {why}. Pass reset="transaction", '
+        "and keep what a borrower sets inside its transaction"
+    )

@@ -1,0 +1,61 @@
+"""What both PostgreSQL drivers keep beside a connection."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from asyncpool.drivers.failover import WriteAccess
+from asyncpool.drivers.postgres.baseline import Baseline
+
+PoolerMode = Literal["session", "transaction"]
+
+
+class PostgresSession(ABC):
+    """A connection as `PostgresConnector` sees it. The connector fills in the attributes."""
+
+    #: How the pooler or proxy in front of the server assigns sessions. None if there is none.
+    pooler: PoolerMode | None = None
+    #: The server's name, if it only speaks PostgreSQL's protocol.
+    other_server: str | None = None
+    #: What the session is given before `init`: the pool's `settings`, and what a pooler set.
+    settings: dict[str, Any]
+    #: The statements and arguments that `init` sent. The driver records them.
+    init_texts: list[str]
+    baseline: Baseline
+    write_access: WriteAccess
+
+    @property
+    @abstractmethod
+    def announced_pid(self) -> int:
+        """The process id that was announced at login. A pooler makes one up."""
+
+    @abstractmethod
+    def reported(self, name: str) -> str | None:
+        """The value that the server last reported for a setting, if it reports that one."""
+
+    @abstractmethod
+    async def run(self, sql: str) -> object:
+        """Run the pool's own SQL, without beginning a transaction."""
+
+    @abstractmethod
+    async def fetch(self, sql: str) -> Sequence[Sequence[Any]]:
+        """Run one query of the pool's own, and leave no prepared statement behind."""
+
+    @abstractmethod
+    def clear_statement_cache(self) -> None:
+        """Have the driver prepare its statements anew."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Drop the connection at once."""
+
+    @property
+    def is_own_postgres_session(self) -> bool:
+        """Whether the baseline's SQL applies: the server is PostgreSQL, and the session is ours."""
+        return self.other_server is None and self.pooler != "transaction"
+
+    async def backend_pid(self) -> int:
+        [(pid,)] = await self.fetch("SELECT pg_catalog.pg_backend_pid()")
+        return int(pid)
