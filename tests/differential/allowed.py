@@ -1,0 +1,89 @@
+"""The only ways in which a pool may differ from a new bare connection, each with its reason.
+
+`got` is the pool's outcome, and `right` the bare connection's.
+
+A connection that dies during a commit leaves the outcome unknown to any client. That needs no
+rule here, as the programs' connections die before the commit or inside its triggers, never after.
+"""
+
+from .program import Acquire, Call, Migrate, Savepoint, Swap, Transaction
+from .run import CONNECTION_LOST, Status
+
+UNCOMMITTED_WORK = "UncommittedWork"
+
+# How PostgreSQL refuses a statement that was prepared for an earlier schema.
+_OUTDATED = (
+    "0A000",  # the columns of its result have changed
+    "42804",  # a parameter no longer has its column's type
+    "42883",  # nor the type that an operator or a function takes
+    "42704",  # a parameter's type was dropped
+    "XX000",  # the same, as "cache lookup failed for type"
+)
+
+
+def agree(got, right):
+    """Tell whether the pool's outcome is an acceptable one."""
+    if _must_report_loss(right):
+        return _reports_loss(got, right)
+    if _may_report_loss(right) and _reports_loss(got, right):
+        return True
+    return got == right or _is_emptied_setting(got, right)
+
+
+def may_refuse(got, right, earlier, refused):
+    """Tell whether the pool may fail this call, provided that it then has no effect.
+
+    `earlier` are the outcomes before it, and `refused` the positions of those excused so far.
+    """
+    if got.error == UNCOMMITTED_WORK:
+        # Some errors make SQLite roll back. Going on would commit half of a transaction.
+        return right.state.status is Status.ABORTED and right.error is None
+    # Keeping statements prepared has this price, in the drivers' own pools too.
+    is_outdated = got.error is not None and got.error.endswith(_OUTDATED)
+    return is_outdated and _is_first_error_since_migration(earlier, refused)
+
+
+def _is_first_error_since_migration(earlier, refused):
+    is_same_connection = True
+    for position, outcome in reversed(list(enumerate(earlier))):
+        if isinstance(outcome.step, Migrate) and outcome.error is None:
+            return True
+        if isinstance(outcome.step, Swap):
+            is_same_connection = not is_same_connection
+        elif position in refused and is_same_connection:
+            return False
+    return False
+
+
+def _must_report_loss(right):
+    """Success means committed, even where the driver rolls back in silence."""
+    state = right.state
+    if right.error is not None:
+        return False
+    if isinstance(right.step, Transaction):
+        return state.status is Status.ABORTED or state.is_dead
+    return isinstance(right.step, Acquire) and state.has_written
+
+
+def _may_report_loss(right):
+    """A pool cannot always ask whether there was work to lose, and then assumes that there was."""
+    state = right.state
+    is_ending = isinstance(right.step, Acquire | Transaction | Savepoint)
+    if not (is_ending or right.step == Call("commit")):
+        return False
+    if state.is_dead:
+        return right.error in (None, CONNECTION_LOST)
+    if isinstance(right.step, Acquire) and state.status is Status.UNSURE:
+        return right.error is None
+    return state.status is Status.ABORTED and right.error is None
+
+
+def _reports_loss(got, right):
+    errors = (UNCOMMITTED_WORK, CONNECTION_LOST) if right.state.is_dead else (UNCOMMITTED_WORK,)
+    return got.step == right.step and got.error in errors
+
+
+def _is_emptied_setting(got, right):
+    """PostgreSQL cannot forget a custom setting. After a reset it reads as '', not as NULL."""
+    reads_it = isinstance(got.step, Call) and "current_setting('app." in got.step.sql
+    return reads_it and got.value is not None and got.value.replace("''", "None") == right.value

@@ -1,0 +1,14 @@
+"""How each driver carries out the steps of a program."""
+
+from .aiosqlite import Aiosqlite
+from .asyncmy import Asyncmy
+from .asyncpg import Asyncpg
+from .psycopg import Psycopg
+
+DRIVERS = [
+    Asyncpg("asyncpg_pipelined"),
+    Asyncpg("asyncpg_plain", pipelining=False),
+    Psycopg("psycopg"),
+    Aiosqlite("aiosqlite"),
+    Asyncmy("asyncmy"),
+]

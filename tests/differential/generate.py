@@ -1,0 +1,219 @@
+"""Makes a program from a seed.
+
+A fault in a cache shows only when the same few statements meet the same few changes again and
+again. So each program draws a small part of the vocabulary, and uses nothing else.
+"""
+
+import random
+from dataclasses import dataclass
+
+from .program import (
+    Abandon,
+    Acquire,
+    Call,
+    Cancel,
+    Inspect,
+    Kill,
+    Migrate,
+    Program,
+    Savepoint,
+    Shortcut,
+    Swap,
+    Timeout,
+    Transaction,
+)
+
+SHORTCUTS = ("fetch", "fetchrow", "fetchval", "execute", "executemany", "executemany_lazily")
+MISHAPS = ("error", "timeout", "death", "abandon")
+# psycopg prepares a statement at its sixth run, and PostgreSQL keeps a plan five runs later.
+REPEATS = (1, 1, 1, 1, 2, 7, 7, 12)
+
+
+class Statement:
+    """A text of SQL and the arguments to try it with. A tuple stands for several arguments."""
+
+    def __init__(self, sql, *arguments):
+        self.sql = sql
+        self.arguments = [each if isinstance(each, tuple) else (each,) for each in arguments]
+
+
+class Read(Statement):
+    """A query that changes nothing."""
+
+
+class Write(Statement):
+    """A statement that can be run in a batch."""
+
+
+class Copy(Statement):
+    """The name of a table, and values to copy into its column `n`."""
+
+
+@dataclass(frozen=True)
+class Topic:
+    """Statements, and whatever can change their meaning."""
+
+    statements: tuple
+    schema: tuple = ()
+    changes: tuple = ()  # SQL that changes the session
+    settings: tuple = ()  # for pool.transaction()
+    migrations: tuple = ()
+    init: tuple = ()  # SQL for a new connection
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The SQL of one kind of database."""
+
+    schema: tuple
+    topics: tuple
+    insert: Write  # in every program, so that there is work to lose
+    failing: tuple
+    endless: tuple
+    fatal: tuple = ()  # these end their own connection; empty where connections cannot die
+
+
+def generate(driver, seed):
+    """Return the program that this seed stands for."""
+    return _Generator(driver, seed).program()
+
+
+class _Generator:
+    def __init__(self, driver, seed):
+        self.random = random.Random(f"{driver.name} {seed}")
+        self.driver = driver
+        self.vocabulary = vocabulary = driver.database.vocabulary
+        # Consecutive seeds go through the topics in turn, so that a short run meets them all.
+        self.topics = [vocabulary.topics[seed % len(vocabulary.topics)]]
+        if self.chance(0.4) and (other := self.random.choice(vocabulary.topics)) not in self.topics:
+            self.topics.append(other)
+        self.statements = [each for topic in self.topics for each in self.some(topic.statements, 3)]
+        self.changes = [Call("execute", sql) for sql in self.some(self.all("changes"), 3)]
+        if self.chance(0.25):
+            self.changes.append(Call(self.random.choice(driver.client_changes)))
+        self.settings = self.some(self.all("settings"), 2)
+        self.migrations = self.some(self.all("migrations"), 4)
+        self.mishaps = [each for each in MISHAPS if self.chance(0.3)]
+        if not vocabulary.fatal and "death" in self.mishaps:
+            self.mishaps.remove("death")
+        self.swaps = self.chance(0.2)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def some(self, items, most):
+        return self.random.sample(items, min(most, len(items)))
+
+    def all(self, name):
+        return [item for topic in self.topics for item in getattr(topic, name)]
+
+    def choose(self, *options):
+        """Call one of the functions in (weight, function) pairs."""
+        weights, functions = zip(*options, strict=True)
+        return self.random.choices(functions, weights)[0]()
+
+    def program(self):
+        return Program(
+            schema=(*self.vocabulary.schema, *self.all("schema")),
+            init=tuple(self.some(self.all("init"), 1)) if self.chance(0.2) else (),
+            events=tuple(self.event() for _ in range(self.random.randint(10, 18))),
+        )
+
+    def event(self):
+        return self.choose(
+            (4, self.acquire),
+            (4, self.transaction),
+            (3, self.shortcut),
+            (3 * bool(self.migrations), self.migrate),
+            (2 * self.swaps, Swap),
+            (2 * ("abandon" in self.mishaps), self.abandon),
+            (0.5 * ("death" in self.mishaps), Kill),
+            (0.5, Inspect),
+        )
+
+    def acquire(self):
+        steps = self.steps()
+        if self.chance(0.2):
+            steps.insert(0, Call("begin"))
+        if self.chance(0.2):
+            steps += [Call(self.random.choice(("commit", "rollback"))), *self.steps(after=steps)]
+        if self.chance(0.8):
+            steps.append(Call("commit"))
+        return Acquire(tuple(steps), **self.error_handling())
+
+    def transaction(self):
+        has_settings = self.settings and self.chance(0.6)
+        return Transaction(
+            tuple(self.steps()),
+            settings=self.random.choice(self.settings) if has_settings else None,
+            readonly=self.chance(0.08),
+            isolation="serializable" if self.chance(0.08) else None,
+            **self.error_handling(),
+        )
+
+    def shortcut(self):
+        if "timeout" in self.mishaps and self.chance(0.2):
+            return Shortcut(Timeout(self.call(self.vocabulary.endless, SHORTCUTS, repeat=False)))
+        statements = [each for each in self.statements if not isinstance(each, Copy)]
+        if "error" in self.mishaps and self.chance(0.2):
+            statements = self.vocabulary.failing
+        return Shortcut(self.call(statements or [self.vocabulary.insert], SHORTCUTS))
+
+    def migrate(self):
+        return Migrate(self.random.choice(self.migrations), through_pool=self.chance(0.2))
+
+    def abandon(self):
+        reads = [each for each in self.statements if isinstance(each, Read)] or [Read("select 1")]
+        call = self.call(reads, ["fetch"], repeat=False)
+        return Abandon(call, turns=self.random.randrange(8), in_transaction=self.chance(0.5))
+
+    def error_handling(self):
+        return {"catches": self.chance(0.6), "raises": self.chance(0.1)}
+
+    def steps(self, after=()):
+        """Return some statements, with changes to the session before and after them.
+
+        No text runs on both sides of a change in one lease. The bare connection's own caches
+        would be stale then, and it would be no judge of the right answer.
+        """
+        used = repr(after)
+        statements = [each for each in self.statements if repr(each.sql) not in used]
+        steps = self.some(self.changes, self.random.choice((0, 0, 1, 1, 2)))
+        if statements:
+            steps += [self.step(statements) for _ in range(self.random.randint(1, 3))]
+        if self.chance(0.15):
+            steps += self.some(self.changes, 1)
+        return steps
+
+    def step(self, statements, nested=False):
+        vocabulary, mishaps = self.vocabulary, self.mishaps
+        return self.choose(
+            (10, lambda: self.call(statements)),
+            (2 * bool(mishaps), lambda: self.call([vocabulary.insert])),
+            (1 * (not nested), lambda: self.savepoint(statements)),
+            (2 * ("error" in mishaps), lambda: self.call(vocabulary.failing)),
+            (2 * ("timeout" in mishaps), self.timeout),
+            (1 * ("death" in mishaps), Kill),
+            (1 * ("death" in mishaps), lambda: self.call(vocabulary.fatal)),
+        )
+
+    def savepoint(self, statements):
+        steps = [self.step(statements, nested=True) for _ in range(self.random.randint(1, 2))]
+        return Savepoint(tuple(steps), catches=self.chance(0.3), raises=self.chance(0.3))
+
+    def timeout(self):
+        kind = self.random.choice((Timeout, Timeout, Cancel))
+        return kind(self.call(self.vocabulary.endless, SHORTCUTS, repeat=False))
+
+    def call(self, statements, only=None, repeat=True):
+        statement = self.random.choice(statements)
+        actions = self.driver.actions[type(statement)]
+        action = self.random.choice([each for each in actions if only is None or each in only])
+        arguments = statement.arguments or [()]
+        if action.startswith(("executemany", "fetchmany", "copy_in")):
+            args = tuple(self.random.choices(arguments, k=3))
+        else:
+            args = self.random.choice(arguments)
+        is_slow = action == "executemany_thousands"
+        times = self.random.choice(REPEATS) if repeat and not is_slow else 1
+        return Call(action, statement.sql, args, times)
