@@ -2,8 +2,14 @@
 
 `got` is the pool's outcome, and `right` the bare connection's.
 
-A connection that dies during a commit leaves the outcome unknown to any client. That needs no
-rule here, as the programs' connections die before the commit or inside its triggers, never after.
+Three more need no rule, because the programs steer clear of them:
+
+- If a connection dies during a commit, no client knows the outcome. Here it dies before the commit
+  or in one of its triggers, so the work is always lost.
+- A pool lends a connection that answered a millisecond ago without another look. Here a lease
+  starts a little later than that after a kill.
+- PostgreSQL does not report a function's PREPARE, so the pool looks for such functions when it
+  connects. Here no migration adds one.
 """
 
 from .program import Acquire, Call, Migrate, Savepoint, Swap, Transaction
@@ -18,6 +24,7 @@ _OUTDATED = (
     "42883",  # nor the type that an operator or a function takes
     "42704",  # a parameter's type was dropped
     "XX000",  # the same, as "cache lookup failed for type"
+    "OutdatedSchemaCacheError",  # asyncpg's own, when a composite type has changed
 )
 
 
@@ -37,7 +44,7 @@ def may_refuse(got, right, earlier, refused):
     """
     if got.error == UNCOMMITTED_WORK:
         # Some errors make SQLite roll back. Going on would commit half of a transaction.
-        return right.state.status is Status.ABORTED and right.error is None
+        return right.state.status is Status.ABORTED
     # Keeping statements prepared has this price, in the drivers' own pools too.
     is_outdated = got.error is not None and got.error.endswith(_OUTDATED)
     return is_outdated and _is_first_error_since_migration(earlier, refused)
@@ -75,7 +82,9 @@ def _may_report_loss(right):
         return right.error in (None, CONNECTION_LOST)
     if isinstance(right.step, Acquire) and state.status is Status.UNSURE:
         return right.error is None
-    return state.status is Status.ABORTED and right.error is None
+    # When SQLite rolls back by itself, the savepoints go too.
+    is_silent = right.error is None or "no such savepoint" in right.error
+    return state.status is Status.ABORTED and is_silent
 
 
 def _reports_loss(got, right):

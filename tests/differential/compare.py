@@ -22,7 +22,7 @@ class Difference:
 async def compare(driver, database, program):
     """Return a `Difference`, or None if the pool behaved."""
     pooled = await PooledRun(driver, database, program).run()
-    refused = set()
+    refused = {}
     while True:
         bare = await BareRun(driver, database, program, refused).run()
         for position, (got, right) in enumerate(zip(pooled, bare, strict=True)):
@@ -33,7 +33,7 @@ async def compare(driver, database, program):
             if not allowed.may_refuse(got, right, pooled[:position], refused):
                 return Difference(got, right)
             # To see that it had no effect, start again and let the bare connection fail there.
-            refused.add(position)
+            refused[position] = got
             break
         else:
             return None

@@ -154,9 +154,9 @@ class _Generator:
     def shortcut(self):
         if "timeout" in self.mishaps and self.chance(0.2):
             return Shortcut(Timeout(self.call(self.vocabulary.endless, SHORTCUTS, repeat=False)))
-        statements = [each for each in self.statements if not isinstance(each, Copy)]
-        if "error" in self.mishaps and self.chance(0.2):
-            statements = self.vocabulary.failing
+        fails = "error" in self.mishaps and self.chance(0.2)
+        statements = self.vocabulary.failing if fails else self.statements
+        statements = [each for each in statements if not isinstance(each, Copy)]
         return Shortcut(self.call(statements or [self.vocabulary.insert], SHORTCUTS))
 
     def migrate(self):

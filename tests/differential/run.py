@@ -101,6 +101,7 @@ class Run:
                 await self._observe(event, self.database.contents())
             case Kill():
                 await self.database.kill()
+                await asyncio.sleep(0.005)  # see allowed.py
             case Swap():
                 await self._observe(event, self.swap())
             case Abandon():
@@ -130,9 +131,10 @@ class Run:
             try:
                 await self._observe(step, self._perform(conn, step))
             except Exception:
+                await self.after_step(conn, self.outcomes[-1])
                 if not catches:
                     raise
-            if conn is not None:
+            else:
                 await self.after_step(conn, self.outcomes[-1])
 
     async def _perform(self, conn, step):
@@ -235,7 +237,10 @@ class PooledRun(Run):
 
 
 class BareRun(Run):
-    """Runs each lease on a new connection. The calls at the positions in `refused` only fail."""
+    """Runs each lease on a new connection.
+
+    `refused` maps positions to errors of the pool's. The calls there fail here too, unrun.
+    """
 
     def __init__(self, driver, database, program, refused):
         super().__init__(driver, database, program)
@@ -266,8 +271,7 @@ class BareRun(Run):
                 result = await self.call(conn, call, endless)
                 await self.driver.commit(conn)
                 return result
-        if len(self.outcomes) in self._refused:
-            call = Call("execute", "select no_such_column")
+        await self._fail_if_refused(conn)
         if not endless:
             return await self.driver.call(conn, call)
         # Some drivers leave a cancelled statement running. The pool promises to stop it.
@@ -279,8 +283,16 @@ class BareRun(Run):
             await asyncio.gather(running, return_exceptions=True)
             raise
 
+    async def _fail_if_refused(self, conn):
+        if refusal := self._refused.get(len(self.outcomes)):
+            if self.driver.aborts_transaction(refusal.error):
+                await self.driver.execute(conn, "select no_such_column", ())
+            raise ApplicationError
+
     async def migrate(self, sql):
-        await self.database.migrate(sql)
+        async with self.borrow(Acquire()) as conn:
+            await self._fail_if_refused(conn)
+            await self.driver.script(conn, sql)
 
     async def swap(self):
         pass
@@ -292,10 +304,14 @@ class BareRun(Run):
         super().note(replace(outcome, state=self._state))
 
     async def after_step(self, conn, outcome):
+        if conn is None:
+            return
         state = self._state
         if outcome and (outcome.step == Kill() or outcome.error == CONNECTION_LOST):
             state = replace(state, is_dead=True)
-        if outcome and outcome.step in (Call("commit"), Call("rollback")):
+        if outcome and outcome.step == Call("commit"):
+            state = replace(state, has_written=False)
+        if outcome and outcome.step == Call("rollback"):
             state = State(is_dead=state.is_dead)
         if not state.is_dead:
             failed = outcome and outcome.error and not isinstance(outcome.step, Savepoint)

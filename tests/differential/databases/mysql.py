@@ -61,8 +61,8 @@ TIME_ZONES = Topic(
 TEXT_FORMATS = Topic(
     statements=(
         Write("insert into t (n, note) values (1, ?)", "é", "a\\b", "it's"),
-        Read("select 'a' || 'b', char_length('é'), 1 / 3"),
-        SELECT_ALL,
+        Read("select 'a' || 'b', char_length('é') as n, 1 / 3"),
+        Read("select hex(note) from t order by 1 limit 20"),
     ),
     changes=("set names latin1", "set sql_mode = 'NO_BACKSLASH_ESCAPES'", "set sql_mode = 'ANSI'"),
     settings=({"sql_mode": "NO_BACKSLASH_ESCAPES"}, {"div_precision_increment": 2}),
@@ -104,7 +104,15 @@ VOCABULARY = Vocabulary(
         "insert into t values (1, 'a'), (2, 'b'), (3, 'c')",
         "create table once (n int primary key)",
     ),
-    topics=(COLUMNS, FUNCTIONS, TEMP_TABLES, TIME_ZONES, TEXT_FORMATS, TRANSACTION_MODES, LEFTOVERS),
+    topics=(
+        COLUMNS,
+        FUNCTIONS,
+        TEMP_TABLES,
+        TIME_ZONES,
+        TEXT_FORMATS,
+        TRANSACTION_MODES,
+        LEFTOVERS,
+    ),
     insert=Write("insert into t (n) values (?)", 4, 5),
     failing=(
         Statement("select no_such_column"),
@@ -154,8 +162,8 @@ class MySQL:
 
     async def _sessions(self, condition="true"):
         rows = await self._rows(
-            "select id from information_schema.processlist "
-            f"where user = substring_index(user(), '@', 1) and id <> connection_id() and {condition}"
+            "select id from information_schema.processlist where id <> connection_id() "
+            f"and user = substring_index(user(), '@', 1) and {condition}"
         )
         return {session for (session,) in rows}
 

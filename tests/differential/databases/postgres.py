@@ -21,6 +21,7 @@ def tenant(name, columns):
     )
 
 
+DIE = "pg_terminate_backend(pg_backend_pid()), pg_sleep(60)"
 INSERT = Write("insert into t (n) values (?)", 1, 2, 3)
 INSERT_RETURNING = Write("insert into t (n) values (?) returning *", 1, 2, 3)
 SELECT_ALL = Read("select * from t order by t::text limit 20")
@@ -211,7 +212,7 @@ VOCABULARY = Vocabulary(
     schema=(
         "create table t (n int, note text); insert into t values (1, 'a'), (2, 'b'), (3, 'c')",
         function("stall(x int) returns int", "perform pg_sleep(60) where x > 0; return x"),
-        function("die() returns trigger security definer", "perform pg_terminate_backend(pg_backend_pid()), pg_sleep(60)"),
+        function("die() returns trigger security definer", f"perform {DIE}"),
         "create table once (n int unique deferrable initially deferred check (n > 0)); "
         "create constraint trigger die after insert on once initially deferred "
         "for each row when (new.n = 9) execute function die()",
@@ -243,7 +244,7 @@ VOCABULARY = Vocabulary(
         Write("insert into public.t (n) values (public.stall(?))", 0, 1, 1),
     ),
     fatal=(
-        Statement("select pg_terminate_backend(pg_backend_pid()), pg_sleep(60)"),
+        Statement(f"select {DIE}"),
         Write("insert into public.once values (?)", 9),  # dies during the commit
     ),
 )

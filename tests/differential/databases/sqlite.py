@@ -79,7 +79,6 @@ PRAGMAS = Topic(
         "pragma query_only = on",
         "pragma cache_size = 11",
         "pragma recursive_triggers = on",
-        "pragma count_changes = on",
     ),
     settings=({"cache_size": 22}, {"recursive_triggers": "on"}),
     init=("pragma cache_size = 33", "pragma case_sensitive_like = on"),
@@ -141,6 +140,10 @@ class SQLite:
     async def contents(self):
         with self._connect() as conn:
             return sorted(conn.iterdump())
+
+    def committed_rows(self):
+        with self._connect() as conn:
+            return conn.execute("select count(*) from t").fetchone()[0]
 
     def stall(self):
         """The SQL function with which an endless statement says that it has begun."""

@@ -22,7 +22,7 @@ class Aiosqlite(Driver):
         return sql
 
     def error_name(self, error):
-        return f"{type(error).__name__} {getattr(error, 'sqlite_errorname', '')}".strip()
+        return repr(error) if isinstance(error, aiosqlite.Error) else type(error).__name__
 
     def is_connection_lost(self, error):
         return False
@@ -46,15 +46,16 @@ class Aiosqlite(Driver):
     async def interrupt(self, conn, database):
         await conn.interrupt()
 
+    async def script(self, conn, sql):
+        await conn.executescript(sql)
+
     async def status(self, conn, database, before, failed):
         if before is Status.ABORTED:
             return before
         if conn.in_transaction:
-            return Status.WRITTEN if await self._has_changed(conn, database) else Status.UNSURE
+            [(rows,)] = await conn.execute_fetchall("select count(*) from main.t")
+            return Status.UNSURE if rows == database.committed_rows() else Status.WRITTEN
         return Status.ABORTED if failed and before is not Status.IDLE else Status.IDLE
-
-    async def _has_changed(self, conn, database):
-        return False
 
     async def execute(self, conn, sql, args):
         async with conn.execute(sql, args) as cursor:
@@ -62,6 +63,10 @@ class Aiosqlite(Driver):
 
     async def fetch(self, conn, sql, args):
         return list(await conn.execute_fetchall(sql, args))
+
+    async def fetchrow(self, conn, sql, args):
+        async with conn.execute(sql, args) as cursor:
+            return await cursor.fetchone()
 
     async def executemany(self, conn, sql, rows):
         await conn.executemany(sql, rows)

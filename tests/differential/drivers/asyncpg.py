@@ -37,8 +37,13 @@ class Asyncpg(Driver):
     def is_connection_lost(self, error):
         if isinstance(error, asyncpg.InterfaceError):
             return "connection is closed" in str(error)
+        if isinstance(error, asyncpg.InternalClientError):  # between the last error and the EOF
+            return "another operation (2) is in progress" in str(error)
         lost = asyncpg.ConnectionDoesNotExistError, asyncpg.AdminShutdownError, ConnectionError
         return isinstance(error, lost)
+
+    def aborts_transaction(self, error_name):
+        return error_name != "OutdatedSchemaCacheError"  # the client raises that one
 
     async def connect(self, url):
         return await asyncpg.connect(url)

@@ -69,6 +69,13 @@ class Driver:
     async def interrupt(self, conn, database):
         await database.interrupt()
 
+    async def script(self, conn, sql):
+        await self.execute(conn, sql, ())
+        await self.commit(conn)
+
+    def aborts_transaction(self, error_name):
+        return True
+
     # Actions
 
     async def begin(self, conn):

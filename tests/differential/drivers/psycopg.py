@@ -31,7 +31,7 @@ class Psycopg(Driver):
         return f"{type(error).__name__} {getattr(error, 'sqlstate', None) or ''}".strip()
 
     def is_connection_lost(self, error):
-        return isinstance(error, psycopg.OperationalError) and error.sqlstate in (None, "57P01")
+        return type(error) in (psycopg.OperationalError, psycopg.errors.AdminShutdown)
 
     async def connect(self, url):
         return await psycopg.AsyncConnection.connect(url)
@@ -78,7 +78,10 @@ class Psycopg(Driver):
             return column_names(cursor), await cursor.fetchmany(2)
 
     async def stream(self, conn, sql, args):
-        return [row async for row in conn.cursor().stream(sql, args or None)]
+        try:
+            return [row async for row in conn.cursor().stream(sql, args or None)]
+        finally:
+            await conn.execute("")  # or libpq stays in single-row mode, which breaks a pipeline
 
     async def copy_in(self, conn, table, rows):
         async with conn.cursor().copy(f"copy {table} (n) from stdin") as copy:
