@@ -16,7 +16,12 @@ async def shrink(program, difference, compare, seconds=45):
             if not has_shrunk:
                 break
             position, has_shrunk = 0, False
-        elif (found := await compare(candidates[position])) and found.is_like(difference):
+            continue
+        try:
+            found = await compare(candidates[position])
+        except Exception:  # what is left of its schema does not load
+            found = None
+        if found and found.is_like(difference):
             program, difference, has_shrunk = candidates[position], found, True
         else:
             position += 1

@@ -17,10 +17,7 @@ COUNT = int(os.environ.get("DIFFERENTIAL_COUNT", 24))
 FIRST_SEED = int(os.environ.get("DIFFERENTIAL_SEED", 0))
 REPLAY = os.environ.get("DIFFERENTIAL_REPLAY")
 
-pytestmark = [
-    pytest.mark.timeout(120 + 5 * COUNT),
-    pytest.mark.filterwarnings("ignore::asyncmy.errors.Warning"),
-]
+pytestmark = pytest.mark.timeout(120 + 5 * COUNT)
 
 
 @pytest.fixture(params=DRIVERS, ids=lambda driver: driver.name)
