@@ -1,8 +1,8 @@
 """An asyncio connection pool that never hangs, loses a slot or leaks state between borrowers."""
 
-from asyncpool.config import Config, Options
-from asyncpool.connector import Connector, Fault, SqlConnector
-from asyncpool.errors import (
+from asyncpool.base.config import Config, Options
+from asyncpool.base.connector import Connector, Fault, SqlConnector
+from asyncpool.base.errors import (
     ConfigError,
     ConnectionReleased,
     PoolClosed,
@@ -12,12 +12,12 @@ from asyncpool.errors import (
     TooManyWaiters,
     UncommittedWork,
 )
-from asyncpool.events import Listener
+from asyncpool.base.events import Listener
+from asyncpool.base.stats import CloseReason, Health, Holder, PoolStats
+from asyncpool.core.lease import Lease
 from asyncpool.factory import create_pool, from_env
-from asyncpool.lease import Lease
 from asyncpool.pool import Pool
-from asyncpool.stats import CloseReason, Health, Holder, PoolStats
-from asyncpool.transaction import Transaction
+from asyncpool.sql.transaction import Transaction
 
 __all__ = [
     "CloseReason",

@@ -7,10 +7,10 @@ import re
 import sys
 from typing import NoReturn
 
-from asyncpool.check import check
-from asyncpool.config import parse_seconds
-from asyncpool.errors import ConfigError
-from asyncpool.events import describe
+from asyncpool.base.config import parse_seconds
+from asyncpool.base.errors import ConfigError
+from asyncpool.base.events import describe
+from asyncpool.cli.check import check
 
 _HEADING_WIDTH = 14
 

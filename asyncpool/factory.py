@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any, Unpack, overload
 
-from asyncpool.config import Options, check_option
-from asyncpool.connector import Conn, Connector
+from asyncpool.base.config import Options, check_option
+from asyncpool.base.connector import Conn, Connector
+from asyncpool.base.errors import ConfigError
 from asyncpool.drivers import connector_for
-from asyncpool.errors import ConfigError
 from asyncpool.pool import Pool
 
 _PREFIX = "ASYNCPOOL_"

@@ -11,17 +11,24 @@ from sys import _getframe
 from types import MappingProxyType
 from typing import Any, Self, Unpack
 
-from asyncpool.config import POOL_DEFAULT, Config, Options, Seconds, build_config, parse_seconds
-from asyncpool.connector import Conn, Connector
-from asyncpool.diagnosis import holders_of
-from asyncpool.engine import Engine
-from asyncpool.errors import ConfigError, PoolError
-from asyncpool.events import Events, Listener
-from asyncpool.handle import Handle
-from asyncpool.health import check_health
-from asyncpool.lease import Lease
+from asyncpool.base.config import (
+    POOL_DEFAULT,
+    Config,
+    Options,
+    Seconds,
+    build_config,
+    parse_seconds,
+)
+from asyncpool.base.connector import Conn, Connector
+from asyncpool.base.errors import ConfigError, PoolError
+from asyncpool.base.events import Events, Listener
+from asyncpool.base.handle import Handle
+from asyncpool.base.stats import CloseReason, Counters, Health, Holder, PoolStats
+from asyncpool.core.diagnosis import holders_of
+from asyncpool.core.engine import Engine
+from asyncpool.core.health import check_health
+from asyncpool.core.lease import Lease
 from asyncpool.queries import Queries
-from asyncpool.stats import CloseReason, Counters, Health, Holder, PoolStats
 
 _new_lease = Lease.new
 

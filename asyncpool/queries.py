@@ -7,12 +7,12 @@ from sys import _getframe
 from types import FrameType
 from typing import Any, Generic
 
-from asyncpool.config import POOL_DEFAULT, Seconds, parse_seconds
-from asyncpool.connector import Conn
-from asyncpool.engine import Engine
-from asyncpool.lease import Lease
-from asyncpool.transaction import Transaction, WriterLease, sql_connector
-from asyncpool.turn import write_lock_of
+from asyncpool.base.config import POOL_DEFAULT, Seconds, parse_seconds
+from asyncpool.base.connector import Conn
+from asyncpool.core.engine import Engine
+from asyncpool.core.lease import Lease
+from asyncpool.sql.transaction import Transaction, WriterLease, sql_connector
+from asyncpool.sql.write_queue import write_lock_of
 
 
 class Queries(Generic[Conn]):

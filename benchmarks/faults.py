@@ -21,9 +21,9 @@ from collections.abc import Callable
 
 import asyncpg
 
-from tests.conformance.cancelling import CANCELLERS
-from tests.conformance.drivers import Dirt
-from tests.conformance.drivers import Postgres as PostgresKnowledge
+from tests.drivers.conformance.cancelling import CANCELLERS
+from tests.drivers.conformance.drivers import Dirt
+from tests.drivers.conformance.drivers import Postgres as PostgresKnowledge
 from tests.rig import Postgres, Relay
 
 from . import pools

@@ -24,10 +24,10 @@ import psutil
 import uvloop
 
 from asyncpool import PoolTimeout, UncommittedWork
-from tests.conformance.cancelling import CANCELLERS
-from tests.conformance.database import ServerDatabase
-from tests.conformance.drivers import SERVERS
-from tests.faults.checks import PATIENCE, filled, full_capacity, past_the_trust_window
+from tests.drivers.conformance.cancelling import CANCELLERS
+from tests.drivers.conformance.database import ServerDatabase
+from tests.drivers.conformance.drivers import SERVERS
+from tests.drivers.faults.checks import PATIENCE, filled, full_capacity, past_the_trust_window
 from tests.rig import MariaDB, Postgres, Relay, eventually
 
 CLIENTS = 30

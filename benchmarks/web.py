@@ -11,9 +11,9 @@ import re
 import aiohttp
 import psutil
 
+from tests.integrations.web.process import server_process
 from tests.rig import free_port
 from tests.rig.server import find_program
-from tests.web.process import server_process
 
 from . import databases
 from .loads import loop_name

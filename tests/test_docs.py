@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.web.process import ROOT, environment
+from tests.integrations.web.process import ROOT, environment
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {

@@ -8,8 +8,8 @@ import sys
 
 import aiohttp
 
+from tests.integrations.web.process import ROOT, environment, server_process
 from tests.rig import free_port
-from tests.web.process import ROOT, environment, server_process
 
 EXAMPLES = ROOT / "examples"
 

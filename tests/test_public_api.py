@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.web.process import ROOT
+from tests.integrations.web.process import ROOT
 
 EXPORTS = {
     "asyncpool": """CloseReason Config ConfigError ConnectionReleased Connector Fault Health Holder

@@ -3,9 +3,9 @@
 import importlib
 from typing import Any
 
-from asyncpool.connector import Connector
-from asyncpool.errors import ConfigError
-from asyncpool.urls import clean_url, scheme_of
+from asyncpool.base.connector import Connector
+from asyncpool.base.errors import ConfigError
+from asyncpool.drivers.urls import clean_url, scheme_of
 
 _POSTGRES = ("postgresql", "postgres", "postgis")
 # Driver: its connector, what to install, and its schemes.

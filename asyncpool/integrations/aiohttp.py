@@ -19,7 +19,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from asyncpool import ConfigError, ConnectionReleased, Pool
-from asyncpool.connector import Conn
+from asyncpool.base.connector import Conn
 from asyncpool.integrations.request_lease import FIRST_ERROR_STATUS, Mode, RequestLease
 from asyncpool.integrations.responses import (
     BUSY_HEADERS,

@@ -8,7 +8,7 @@ from types import FrameType, TracebackType
 from typing import Any, Generic, cast
 
 from asyncpool import ConfigError, Lease, Pool, SqlConnector, Transaction, UncommittedWork
-from asyncpool.connector import Conn
+from asyncpool.base.connector import Conn
 
 #: A response with this status or a higher one tells the client that its request failed.
 FIRST_ERROR_STATUS = 400

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from asyncpool import Pool, PoolError
-from asyncpool.connector import Conn
+from asyncpool.base.connector import Conn
 
 __all__ = ["rollback"]
 

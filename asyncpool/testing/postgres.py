@@ -12,10 +12,10 @@ from typing import Any
 import asyncpg
 
 from asyncpool import Config, Connector, Fault, Pool, PoolError, SqlConnector
+from asyncpool.base.handle import Dependent, Proxies
 from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg import AsyncpgConnector
 from asyncpool.drivers.asyncpg.handle import AsyncpgHandle
-from asyncpool.handle import Dependent, Proxies
 from asyncpool.testing.session_state import Borrower
 from asyncpool.testing.shared_session import HAS_WRITTEN, SharedSession
 

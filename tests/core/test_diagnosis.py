@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-import asyncpool.diagnosis
+import asyncpool.core.diagnosis
 from asyncpool import PoolDeadlock, PoolTimeout
 from tests.core.fakes import FakeConnector, SingleWriterConnector, hang, refuse
 from tests.core.virtual import full_pool, hold, new_pool, now, settle, spawn, started, use, virtual
@@ -124,7 +124,7 @@ async def test_many_timeouts_share_one_short_look_at_the_holders():
     for number in range(30):
         await started(hold(pool, label=f"route {number}"))
     with mock.patch.object(
-        asyncpool.diagnosis, "holders_of", wraps=asyncpool.diagnosis.holders_of
+        asyncpool.core.diagnosis, "holders_of", wraps=asyncpool.diagnosis.holders_of
     ) as look:
         errors = await asyncio.gather(*(timeout_of(pool) for _ in range(1000)))
     assert look.call_count == 1

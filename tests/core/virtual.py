@@ -64,10 +64,10 @@ def virtual_loop():
     clocks = SimpleNamespace(time=lambda: loop.now + loop.wall_offset, monotonic=loop.time)
     with contextlib.ExitStack() as stack:
         stack.callback(loop.close)
-        for module in ("lease", "watchdog", "events"):
+        for module in ("core.lease", "core.watchdog", "base.events"):
             stack.enter_context(mock.patch(f"asyncpool.{module}.time", clocks))
         jitter = random.Random(1)
-        for module in ("entry", "filler"):
+        for module in ("core.bag.entry", "core.filler"):
             stack.enter_context(mock.patch(f"asyncpool.{module}.random", jitter))
         try:
             yield loop

@@ -13,13 +13,13 @@ from typing import Any
 import aiosqlite
 from aiosqlite.context import contextmanager
 
+from asyncpool.base.errors import PoolDeadlock
 from asyncpool.drivers.aiosqlite import forks
 from asyncpool.drivers.aiosqlite.cursor import Cursor
 from asyncpool.drivers.aiosqlite.database import Database
 from asyncpool.drivers.aiosqlite.session import Session, reporting
 from asyncpool.drivers.aiosqlite.statements import LockedOut, Statements
 from asyncpool.drivers.aiosqlite.worker import Worker
-from asyncpool.errors import PoolDeadlock
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.008
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import aiosqlite
 
-from asyncpool.config import Config
-from asyncpool.connector import Fault, SqlConnector
+from asyncpool.base.config import Config
+from asyncpool.base.connector import Fault, SqlConnector
+from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.drivers.aiosqlite import pragmas
 from asyncpool.drivers.aiosqlite.connection import Connection, OwnLock
 from asyncpool.drivers.aiosqlite.database import Database
 from asyncpool.drivers.aiosqlite.handle import PROXIES, ConnectionReleased
-from asyncpool.errors import ConfigError, PoolError
-from asyncpool.urls import parse_sqlite_url
+from asyncpool.drivers.urls import parse_sqlite_url
 
 _URL_ARGUMENTS: dict[str, Callable[[str], Any]] = {
     "timeout": float,

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from asyncpool.urls import SqliteUrl
+from asyncpool.drivers.urls import SqliteUrl
 
 _MOST_REMEMBERED = 2048
 

@@ -15,7 +15,7 @@ import weakref
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from asyncpool.errors import PoolError
+from asyncpool.base.errors import PoolError
 
 if TYPE_CHECKING:
     from asyncpool.drivers.aiosqlite.connection import Connection

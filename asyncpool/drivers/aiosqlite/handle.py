@@ -8,8 +8,8 @@ from typing import Any, Self
 import aiosqlite
 from aiosqlite.context import Result
 
-from asyncpool import errors
-from asyncpool.handle import Dependent, Handle, Proxies
+from asyncpool.base import errors
+from asyncpool.base.handle import Dependent, Handle, Proxies
 
 
 class ConnectionReleased(errors.ConnectionReleased, ValueError):

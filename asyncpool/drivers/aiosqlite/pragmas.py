@@ -10,7 +10,7 @@ import sqlite3
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from asyncpool.errors import ConfigError
+from asyncpool.base.errors import ConfigError
 
 _BOOLEAN = "on|off|true|false|yes|no|0|1"
 _INTEGER = r"[+-]?\d+"

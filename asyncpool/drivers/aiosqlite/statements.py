@@ -11,10 +11,10 @@ from itertools import chain, islice
 from time import monotonic
 from typing import Any
 
+from asyncpool.base.errors import UncommittedWork
 from asyncpool.drivers.aiosqlite import pragmas
 from asyncpool.drivers.aiosqlite.session import BUSY_SLICE, Session
 from asyncpool.drivers.aiosqlite.worker import Worker
-from asyncpool.errors import UncommittedWork
 
 _takes_no_lock = re.compile(r"\s*(?:savepoint|begin(?!\s+(?:immediate|exclusive)))", re.I).match
 _WORTH_WAITING = (

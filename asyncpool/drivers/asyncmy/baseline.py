@@ -16,7 +16,7 @@ from typing import Any
 from asyncmy.constants import FIELD_TYPE
 from asyncmy.errors import Error
 
-from asyncpool.errors import ConfigError
+from asyncpool.base.errors import ConfigError
 
 #: Gives a statement's rows as text, and the type code of each column.
 Fetch = Callable[[str], Awaitable[tuple[list[list[str]], list[int]]]]

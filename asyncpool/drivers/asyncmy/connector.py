@@ -13,8 +13,9 @@ import asyncmy
 from asyncmy import errors
 from asyncmy.cursors import Cursor, SSCursor
 
-from asyncpool.config import Config
-from asyncpool.connector import Fault, SqlConnector
+from asyncpool.base.config import Config
+from asyncpool.base.connector import Fault, SqlConnector
+from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.asyncmy import baseline
 from asyncpool.drivers.asyncmy.dialer import Dialer
 from asyncpool.drivers.asyncmy.handle import PROXIES, ConnectionReleased
@@ -22,7 +23,6 @@ from asyncpool.drivers.asyncmy.reset import Reset, bare_reset
 from asyncpool.drivers.asyncmy.session import AUTOCOMMIT, IN_TRANSACTION, Session
 from asyncpool.drivers.failover import Demoted, Failover
 from asyncpool.drivers.sockets import has_input
-from asyncpool.errors import ConfigError
 
 # Server gone, connection lost, shutting down, connection killed (twice), closed for being idle.
 _DEAD = (2006, 2013, 1053, 1927, 3169, 4031)

@@ -11,9 +11,9 @@ import asyncmy
 from asyncmy.charset import charset_by_name
 from asyncmy.constants import CLIENT
 
+from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.sockets import enable_keepalive
-from asyncpool.errors import ConfigError
-from asyncpool.urls import ServerUrl, parse_server_url
+from asyncpool.drivers.urls import ServerUrl, parse_server_url
 
 _NO_LIMIT = 31_536_000  # the longest connect_timeout that asyncmy takes; the pool has its own
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(

@@ -10,9 +10,9 @@ from asyncmy.connection import PreparedStatement
 from asyncmy.constants import CR
 from asyncmy.cursors import Cursor, SSCursor
 
-from asyncpool import errors
+from asyncpool.base import errors
+from asyncpool.base.handle import Dependent, Handle, Proxies, Proxy
 from asyncpool.drivers.asyncmy.session import Session, overlap
-from asyncpool.handle import Dependent, Handle, Proxies, Proxy
 
 
 class ConnectionReleased(errors.ConnectionReleased, driver_errors.InterfaceError):

@@ -12,10 +12,10 @@ from typing import Any
 from asyncmy import errors
 from asyncmy.constants import COMMAND, CR, SERVER_STATUS
 
+from asyncpool.base.errors import UncommittedWork
 from asyncpool.drivers.asyncmy import baseline
 from asyncpool.drivers.asyncmy.baseline import ALL_ROWS, Baseline
 from asyncpool.drivers.asyncmy.reset import Reset, hang_up, packet
-from asyncpool.errors import UncommittedWork
 
 IN_TRANSACTION: int = SERVER_STATUS.SERVER_STATUS_IN_TRANS
 AUTOCOMMIT: int = SERVER_STATUS.SERVER_STATUS_AUTOCOMMIT

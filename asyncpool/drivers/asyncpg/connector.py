@@ -9,8 +9,9 @@ from typing import Any
 
 import asyncpg
 
-from asyncpool.config import Config
-from asyncpool.connector import Fault, SqlConnector
+from asyncpool.base.config import Config
+from asyncpool.base.connector import Fault, SqlConnector
+from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg.connection import plain_execute
 from asyncpool.drivers.asyncpg.dialer import Dialer
@@ -19,7 +20,6 @@ from asyncpool.drivers.asyncpg.session import LITERAL_SETTINGS, Session
 from asyncpool.drivers.asyncpg.wire import Wire, statement
 from asyncpool.drivers.failover import Demoted, Failover
 from asyncpool.drivers.sockets import has_input
-from asyncpool.errors import ConfigError, PoolError
 
 # The wire leans on asyncpg's internals and the server's ways. Others get the awaited reset.
 _FAMILIAR_ASYNCPG = ("0.32.",)

@@ -11,10 +11,10 @@ from typing import Any
 
 import asyncpg
 
+from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.asyncpg.parameters import Keywords, Translation
 from asyncpool.drivers.sockets import enable_keepalive
-from asyncpool.errors import ConfigError
-from asyncpool.urls import Host, parse_server_url
+from asyncpool.drivers.urls import Host, parse_server_url
 
 _HEAD_START = 0.25  # seconds that a host has to itself before the next is tried as well
 _PATIENCE = 1.0  # seconds that a second-best connection is held while a better one may come

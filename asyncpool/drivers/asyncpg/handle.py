@@ -13,10 +13,10 @@ from asyncpg.connresource import ConnectionResource
 from asyncpg.prepared_stmt import PreparedStatement
 from asyncpg.transaction import Transaction
 
-from asyncpool import errors
+from asyncpool.base import errors
+from asyncpool.base.handle import Dependent, Handle, Proxies
 from asyncpool.drivers.asyncpg.batch import run_batch
 from asyncpool.drivers.postgres import aborted_transaction
-from asyncpool.handle import Dependent, Handle, Proxies
 
 # A real base class is the only thing that satisfies isinstance(conn, asyncpg.Connection).
 _ConnectionProxy: Any = asyncpg.connection._ConnectionProxy

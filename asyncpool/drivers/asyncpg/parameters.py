@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
-from asyncpool.errors import ConfigError
-from asyncpool.urls import Host, ServerUrl
+from asyncpool.base.errors import ConfigError
+from asyncpool.drivers.urls import Host, ServerUrl
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False

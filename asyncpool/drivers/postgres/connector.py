@@ -7,15 +7,15 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
-from asyncpool.config import Config
-from asyncpool.connector import Conn, Fault, SqlConnector
+from asyncpool.base.config import Config
+from asyncpool.base.connector import Conn, Fault, SqlConnector
+from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.failover import Demoted, Failover
 from asyncpool.drivers.postgres import poolers
 from asyncpool.drivers.postgres.baseline import Baseline, survey
 from asyncpool.drivers.postgres.session import PoolerMode, PostgresSession
 from asyncpool.drivers.postgres.settings import check_options, setting_texts, settings_statement
 from asyncpool.drivers.postgres.transactions import READ_ONLY_TRANSACTION
-from asyncpool.errors import ConfigError
 
 Session = TypeVar("Session", bound=PostgresSession)
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from asyncpool.config import Config
+from asyncpool.base.config import Config
+from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.postgres.quoting import literal
-from asyncpool.errors import ConfigError
 
 # PgBouncer carries these from one server connection to the next, if they are set at start-up.
 _PGBOUNCER_SETTINGS = ("application_name", "datestyle", "timezone", "standard_conforming_strings")

@@ -1,6 +1,6 @@
 """Beginning and ending transactions."""
 
-from asyncpool.errors import UncommittedWork
+from asyncpool.base.errors import UncommittedWork
 
 READ_ONLY_TRANSACTION = "25006"
 IN_FAILED_TRANSACTION = "25P02"

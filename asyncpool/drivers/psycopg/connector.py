@@ -9,8 +9,9 @@ from typing import Any
 import psycopg
 from psycopg.rows import TupleRow, tuple_row
 
-from asyncpool.config import Config
-from asyncpool.connector import Fault, SqlConnector
+from asyncpool.base.config import Config
+from asyncpool.base.connector import Fault, SqlConnector
+from asyncpool.base.errors import ConfigError
 from asyncpool.drivers import postgres
 from asyncpool.drivers.failover import Demoted, Failover
 from asyncpool.drivers.psycopg.dialer import Dialer
@@ -18,7 +19,6 @@ from asyncpool.drivers.psycopg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.psycopg.link import ABORTED, BROKEN, IDLE, IN_TRANSACTION
 from asyncpool.drivers.psycopg.session import Session
 from asyncpool.drivers.sockets import has_input
-from asyncpool.errors import ConfigError
 
 _AUDIT = f"{postgres.WRITES_QUERY}; ROLLBACK; "
 

@@ -10,10 +10,10 @@ from typing import Any
 import psycopg
 from psycopg import conninfo, pq
 
+from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.psycopg.session import AsyncConnection
 from asyncpool.drivers.sockets import enable_keepalive
-from asyncpool.errors import ConfigError
-from asyncpool.urls import ServerUrl, parse_server_url
+from asyncpool.drivers.urls import ServerUrl, parse_server_url
 
 # Seconds that an address has to itself before the next is tried as well. Where any server will
 # do, the order is a preference, and is given longer.

@@ -13,8 +13,8 @@ import psycopg
 import psycopg.copy
 from psycopg import pq
 
-from asyncpool import errors
-from asyncpool.handle import Dependent, Handle, Proxies, Proxy
+from asyncpool.base import errors
+from asyncpool.base.handle import Dependent, Handle, Proxies, Proxy
 
 _CURSOR_STREAM = psycopg.AsyncCursor.stream.__code__
 

@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from asyncpool import ConfigError, Lease, Pool, SqlConnector, Transaction
-from asyncpool.connector import Conn
+from asyncpool.base.connector import Conn
 from asyncpool.integrations.fastapi.routes import Label
 
 _CLIENT_HAS_LEFT = 499  # as nginx logs it

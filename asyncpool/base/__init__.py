@@ -1,0 +1,1 @@
+"""The plain types and interfaces that every other layer uses."""

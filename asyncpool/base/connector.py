@@ -1,0 +1,158 @@
+"""What a pool needs from a driver."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from enum import Enum, auto
+from types import MappingProxyType
+from typing import Any, ClassVar, Generic, TypeVar
+
+from asyncpool.base.config import Config
+from asyncpool.base.errors import ConfigError, ConnectionReleased
+from asyncpool.base.handle import Dependent, Handle, Proxies
+
+Conn = TypeVar("Conn")
+
+
+class Fault(Enum):
+    """What an error says about the connection that raised it."""
+
+    NONE = auto()  # an ordinary error
+    SUSPECT = auto()  # the server may have changed: ping every connection before lending it
+    INTERRUPTED = auto()  # left in mid-exchange: close this one
+    DEAD = auto()  # close this one and check its siblings
+    FAILOVER = auto()  # the server is no longer the right one: replace them all
+
+
+class Connector(ABC, Generic[Conn]):
+    """Makes and looks after one kind of connection. Only `connect` and `close` are required.
+
+    The pool runs each async method in a task of its own, under a deadline. Synchronous methods
+    must not block.
+    """
+
+    #: Builds the handles. By default, async iterators and async context managers that are taken
+    #: from a handle die with it.
+    proxies: ClassVar[Proxies] = Proxies(
+        Handle, {AsyncIterable: Dependent, AbstractAsyncContextManager: Dependent}
+    )
+    #: What a released handle raises.
+    released_error: ClassVar[type[ConnectionReleased]] = ConnectionReleased
+    #: Pool options that came with the address, such as `?max_size=5`. Keywords override them.
+    pool_options: Mapping[str, Any] = MappingProxyType({})
+
+    @abstractmethod
+    async def connect(self) -> Conn:
+        """Open a connection. The pool's `connect_args`, if any, arrive as keywords."""
+
+    @abstractmethod
+    async def close(self, conn: Conn) -> None:
+        """Close a connection politely. If this fails or takes too long, `abort` follows."""
+
+    def abort(self, conn: Conn) -> None:
+        """Drop a connection at once. Without an override, the pool uses `close` throughout."""
+
+    async def ping(self, conn: Conn) -> None:
+        """Raise if the connection does not work."""
+
+    def needs_ping(self, conn: Conn) -> bool:
+        """Tell, without waiting, whether an idle connection shows signs of having died."""
+        return False
+
+    async def set_baseline(self, conn: Conn) -> None:
+        """Note the state of a new connection, after `init`, as what `reset` returns to."""
+
+    def try_reset(self, conn: Conn, whole_session: bool) -> bool:
+        """Make a returned connection fit to lend without waiting, and say whether that worked.
+
+        If it did not, `rollback` is awaited, and then `reset` if `whole_session` is true.
+        """
+        kind = type(self)
+        return kind.rollback is Connector.rollback and (
+            kind.reset is Connector.reset or not whole_session
+        )
+
+    async def rollback(self, conn: Conn) -> None:
+        """Settle any cancelled operation, and end any open transaction."""
+
+    async def reset(self, conn: Conn) -> None:
+        """Undo whatever else the borrower did to the session."""
+
+    def in_transaction(self, conn: Conn) -> bool:
+        """Tell, without waiting, whether a transaction is or may be open."""
+        return False
+
+    async def has_uncommitted_writes(self, conn: Conn) -> bool:
+        """Tell whether rolling back the open transaction would lose work."""
+        return True
+
+    def classify(self, conn: Conn, error: BaseException) -> Fault:
+        """Say what an error from a borrower's call, a ping or a reset means for `conn`."""
+        # The reply to an abandoned request would otherwise go to the next borrower.
+        if isinstance(error, asyncio.CancelledError | TimeoutError):
+            return Fault.INTERRUPTED
+        return Fault.DEAD if isinstance(error, OSError | EOFError) else Fault.NONE
+
+    def configure(self, config: Config) -> None:
+        """Take the pool's options, at creation and at each change, or raise `ConfigError`."""
+        for option in ("settings", "ping_query", "pgbouncer"):
+            if getattr(config, option):
+                raise ConfigError(f"{type(self).__name__} does not support {option}")
+
+    def host_count(self) -> int:
+        """How many hosts one `connect` may try. Each has `connect_timeout` to itself."""
+        return 1
+
+    def pool_closed(self) -> None:
+        """Let go of anything that was kept for the pool as a whole. It may be opened again."""
+
+
+class SqlConnector(Connector[Conn]):
+    """A connector that also serves `Pool.transaction` and the `Pool.fetch` family.
+
+    The methods added here run in the borrower's task. Each of the statement methods commits its
+    own work, and takes the driver's own placeholders.
+    """
+
+    #: Whether writers must take turns, in the pool, before they borrow.
+    single_writer: ClassVar[bool] = False
+
+    config: Config
+
+    def configure(self, config: Config) -> None:
+        if hasattr(self, "config") and self.config.name != config.name:
+            raise ConfigError(f"this connector serves {self.config.name}; give each pool its own")
+        self.config = config
+
+    @abstractmethod
+    async def begin(
+        self, conn: Conn, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
+    ) -> None:
+        """Start a transaction. `isolation` is spelled like "repeatable_read"."""
+
+    @abstractmethod
+    async def commit(self, conn: Conn) -> None:
+        """Commit, or raise `UncommittedWork` if the server has already given up on the work."""
+
+    @abstractmethod
+    async def execute(self, conn: Conn, sql: str, args: Sequence[Any]) -> Any:
+        """Run a statement, and return the driver's status or row count."""
+
+    @abstractmethod
+    async def executemany(self, conn: Conn, sql: str, rows: Iterable[Any]) -> None:
+        """Run a statement for each row of arguments: all of them, or none."""
+
+    @abstractmethod
+    async def fetch(self, conn: Conn, sql: str, args: Sequence[Any]) -> list[Any]:
+        """Return all rows."""
+
+    @abstractmethod
+    async def fetchrow(self, conn: Conn, sql: str, args: Sequence[Any]) -> Any:
+        """Return the first row, or None."""
+
+    @abstractmethod
+    async def fetchval(self, conn: Conn, sql: str, args: Sequence[Any]) -> Any:
+        """Return the first column of the first row, or None."""

@@ -1,0 +1,1 @@
+"""Lends connections of any kind. It knows no SQL."""

@@ -1,0 +1,1 @@
+"""The ConcurrentBag: synchronous bookkeeping, with no I/O."""

@@ -1,0 +1,138 @@
+"""The ConcurrentBag: which entry is where. Synchronous bookkeeping, so it needs no locks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+from asyncpool.base.stats import Counters
+from asyncpool.core.bag.entry import Entry, Loan
+from asyncpool.core.bag.handoff import Handoff
+
+# A context keeps its variables for good, so bags share a few instead of making one each.
+_hint_variables = itertools.cycle(
+    [ContextVar(f"asyncpool.hint{number}", default=-1) for number in range(16)]
+)
+
+
+class Bag:
+    """Lends from three tiers: the task's own last entry, the shared list, then the handoff."""
+
+    __slots__ = (
+        *("entries", "idle", "connecting", "checking", "resetting", "closing"),
+        *("handoff", "waiters", "paused", "_hint", "_counters", "_is_lendable"),
+    )
+
+    def __init__(
+        self, handoff: Handoff, counters: Counters, is_lendable: Callable[[Entry, float], bool]
+    ) -> None:
+        self.entries: dict[int, Entry] = {}
+        # The shared list, last returned at the end. Lending from there lets spares go idle.
+        self.idle: dict[int, Entry] = {}
+        # Reserved entries, by what for, each with the time it began; oldest first.
+        self.connecting: dict[Entry, float] = {}
+        self.checking: dict[Entry, float] = {}
+        self.resetting: dict[Entry, float] = {}
+        self.closing: dict[Entry, float] = {}
+        # Unless paused, nobody waits while an idle entry is lendable.
+        self.handoff = handoff
+        self.waiters = handoff.waiters
+        self.paused = False
+        # The task-local cache is only a key to look for in `idle`. Child tasks inherit it, but it
+        # owns nothing, so they cannot come to share a connection or keep one alive.
+        self._hint = next(_hint_variables)
+        self._counters = counters
+        self._is_lendable = is_lendable
+
+    @property
+    def spare(self) -> int:
+        """Entries that are free, or will be once the pool has checked or reset them."""
+        return len(self.idle) + len(self.checking) + len(self.resetting)
+
+    @property
+    def in_use(self) -> int:
+        return len(self.entries) - self.spare - len(self.connecting) - len(self.closing)
+
+    def loans(self) -> Iterator[Loan]:
+        return (entry.loan for entry in list(self.entries.values()) if entry.loan is not None)
+
+    def borrow(self, loan: Loan, now: float) -> bool:
+        """Give `loan` an idle entry, if one is lendable. Nobody may be waiting."""
+        idle = self.idle
+        entry = idle.get(self._hint.get())
+        if entry is not None and (now < entry.trusted_until or self._is_lendable(entry, now)):
+            self._counters.cache_hits += 1
+        elif (entry := self._find_lendable(now)) is not None:
+            self._counters.shared_hits += 1
+        else:
+            return False
+        del idle[entry.key]
+        entry.loan = loan
+        loan.entry = entry
+        loan.conn = entry.conn
+        return True
+
+    def requite(self, entry: Entry, now: float) -> bool:
+        """Take back a free entry. Returns False if it must be pinged before a waiter has it."""
+        if not self.waiters:
+            self.idle[entry.key] = entry
+            if self._hint.get() != entry.key:
+                self._hint.set(entry.key)
+            return True
+        if (now < entry.trusted_until or self._is_lendable(entry, now)) and self.serve(entry, now):
+            return True
+        self.idle[entry.key] = entry
+        return False
+
+    def remember(self, entry: Entry) -> None:
+        """Have this task look for `entry` first, though it is not free yet."""
+        if not self.waiters:
+            self._hint.set(entry.key)
+
+    def serve(self, entry: Entry, now: float) -> bool:
+        """Give a free entry to the oldest live waiter, if there is one."""
+        loan = None if self.paused else self.handoff.wake_oldest(now)
+        if loan is None:
+            return False
+        self._counters.handoffs += 1
+        self._counters.request_time += now - loan.since
+        loan.since = now
+        entry.loan = loan
+        loan.entry = entry
+        loan.conn = entry.conn
+        return True
+
+    def serve_from_idle(self, now: float) -> None:
+        """Catch up with the line after lending was paused or its rules changed."""
+        while self.waiters and (entry := self._find_lendable(now)) and self.serve(entry, now):
+            del self.idle[entry.key]
+
+    def next_to_check(self) -> Entry:
+        """The idle entry that this task would have been given, had it been lendable."""
+        return self.idle.get(self._hint.get()) or next(reversed(self.idle.values()))
+
+    def reserve(self, entry: Entry, purpose: dict[Entry, float], now: float) -> None:
+        """Set aside an entry that is new, idle, just returned or already reserved."""
+        self.unreserve(entry)
+        self.idle.pop(entry.key, None)
+        self.entries[entry.key] = entry
+        purpose[entry] = now
+        entry.reservation = purpose
+
+    def unreserve(self, entry: Entry) -> None:
+        if entry.reservation is not None:
+            del entry.reservation[entry]
+            entry.reservation = None
+
+    def remove(self, entry: Entry) -> None:
+        """Free the slot of a reserved entry."""
+        self.unreserve(entry)
+        del self.entries[entry.key]
+        entry.conn = None
+
+    def _find_lendable(self, now: float) -> Entry | None:
+        for entry in reversed(self.idle.values()):
+            if now < entry.trusted_until or self._is_lendable(entry, now):
+                return entry
+        return None

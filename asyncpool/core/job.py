@@ -1,0 +1,88 @@
+"""Background work that the pool owns, each piece under a deadline."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any
+
+from asyncpool.base.clock import Clock
+
+# A deadline is counted in slices, so a blocked loop uses up one of them, not all.
+_SLICES = 4
+# Work may swallow its cancellation and get stuck again, or get stuck in its own clean-up.
+_CANCEL_AGAIN_AFTER = 1.0
+
+
+class Chore:
+    """Runs `work`, then calls `done` exactly once, with None or with what went wrong.
+
+    At the deadline it reports at once, so work that ignores cancellation holds nothing up.
+    """
+
+    __slots__ = (
+        *("_clock", "_what", "_limit", "_done", "_if_cancelled"),
+        *("_task", "_timer", "_slices_left"),
+    )
+
+    def __init__(
+        self,
+        clock: Clock,
+        tasks: set[asyncio.Task[Any]],
+        what: str,
+        work: Coroutine[Any, Any, object],
+        limit: float | None,
+        done: Callable[[BaseException | None], None],
+        if_cancelled: Callable[[], None] | None,
+    ) -> None:
+        self._if_cancelled = if_cancelled
+        self._clock = clock
+        self._what = what
+        self._limit = limit
+        self._done: Callable[[BaseException | None], None] | None = done
+        self._timer: asyncio.TimerHandle | None = None
+        self._slices_left = _SLICES
+        # Not create_task: an eager factory would start the work in the middle of bookkeeping.
+        context = Context()
+        self._task = asyncio.Task(work, loop=clock.loop, name=f"asyncpool {what}", context=context)
+        tasks.add(self._task)
+        self._task.add_done_callback(tasks.discard, context=context)
+        self._task.add_done_callback(self._finished, context=context)
+        self._next_slice()
+
+    def cancel(self) -> None:
+        """Stop the work. `done` will not be called."""
+        self._stop()
+        if self._if_cancelled is not None:
+            self._clock.call_soon(self._if_cancelled)
+
+    def _stop(self) -> None:
+        self._done = None
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._task.cancel():
+            self._timer = self._clock.call_later(_CANCEL_AGAIN_AFTER, self._stop)
+
+    def _next_slice(self) -> None:
+        if self._limit is None or self._task.done():
+            return
+        if self._slices_left:
+            self._slices_left -= 1
+            self._timer = self._clock.call_later(self._limit / _SLICES, self._next_slice)
+        else:
+            self._report(TimeoutError(f"{self._what} took longer than {self._limit:g}s"))
+
+    def _finished(self, task: asyncio.Task[object]) -> None:
+        if not task.cancelled():
+            self._report(task.exception())
+        elif task.cancelling():  # from outside, by a program that cancels all its tasks
+            self._report(asyncio.CancelledError())
+        else:
+            self._report(RuntimeError(f"{self._what} raised CancelledError"))
+
+    def _report(self, error: BaseException | None) -> None:
+        done = self._done
+        self._stop()
+        if done is not None:
+            done(error)

@@ -1,0 +1,1 @@
+"""What only a pool of SQL connections has."""

@@ -1,0 +1,231 @@
+"""asyncmy's own interface, through a handle: results, cancellation and lost work."""
+
+import asyncio
+import contextlib
+
+import pytest
+from asyncmy import errors
+from asyncmy.constants import FIELD_TYPE
+from asyncmy.converters import conversions
+from asyncmy.cursors import DictCursor, SSCursor
+
+from asyncpool import ConnectionReleased, UncommittedWork
+from tests.drivers.conformance.drivers import Asyncmy
+from tests.rig import eventually
+
+rows = Asyncmy("asyncmy").rows
+both_resets = pytest.mark.parametrize("reset", ["session", "transaction"])
+MANY = "select seq from seq_1_to_200000"
+SLOW_INSERT = "insert into items select 1, count(*) from seq_1_to_99999999999 where rand() > 2"
+RUNNING = "select id from information_schema.processlist where info like 'insert%'"
+
+
+async def test_cursors_of_each_kind_work_and_lead_back_to_the_handle(pool):
+    async with pool.acquire() as conn:
+        cursor = await conn.cursor(DictCursor)
+        await cursor.execute("select 1 as a; select 2 as b")
+        assert [row async for row in cursor] == [{"a": 1}]
+        assert await cursor.nextset()
+        assert await cursor.fetchall() == [{"b": 2}]
+        assert cursor.connection is conn
+        async with conn.cursor(SSCursor) as stream:
+            await stream.execute("select seq from seq_1_to_3")
+            assert [row async for row in stream] == [(1,), (2,), (3,)]
+        statement = await conn.prepare("select ? + 1")
+        assert (await statement.execute([1])).rows == ((2,),)
+    for reach in (cursor.fetchall, lambda: statement.execute([1]), conn.ping):
+        with pytest.raises(ConnectionReleased):
+            await reach()
+
+
+async def test_the_connections_own_block_ends_the_lease_and_reports_lost_work(pool):
+    with pytest.raises(UncommittedWork):
+        async with await pool.acquire() as conn:
+            await rows(conn, "insert into items (id) values (1)")
+    assert await pool.fetch("select * from items") == []
+    assert pool.stats().connects == 1
+
+
+async def test_an_overlapping_operation_is_refused_and_the_first_gets_its_rows(pool):
+    async with pool.acquire() as conn:
+        work = [rows(conn, "select 1 + sleep(0.02)"), rows(conn, "select 2"), conn.commit()]
+        first, *others = await asyncio.gather(*work, return_exceptions=True)
+        assert first == [(1,)]
+        assert [type(error) for error in others] == [errors.InterfaceError] * 2
+        assert await rows(conn, "select 3") == [(3,)]
+
+
+async def test_a_stream_that_another_statement_cut_short_says_so(pool):
+    async with pool.acquire() as conn, conn.cursor(SSCursor) as stream:
+        await stream.execute(MANY)
+        await stream.fetchone()
+        with pytest.warns(UserWarning, match="incomplete"):
+            assert await rows(conn, "select 'other'") == [("other",)]
+        with pytest.raises(errors.InterfaceError, match="skipped"):
+            await stream.fetchall()
+
+
+@both_resets
+@pytest.mark.parametrize(("kind", "query"), [(SSCursor, MANY), (None, "select 1; select nope")])
+async def test_unread_results_go_to_nobody(open_pool, reset, kind, query):
+    pool = await open_pool(reset=reset)
+    async with pool.acquire() as conn:
+        await conn.cursor(kind).execute(query)
+    assert await pool.fetchval("select 'next'") == "next"
+    assert pool.stats().connects == 1
+
+
+async def test_rows_behind_one_that_cannot_be_decoded_go_to_nobody(open_pool):
+    pool = await open_pool(
+        connect_args={"conv": conversions | {FIELD_TYPE.DOUBLE: lambda _: 1 / 0}}
+    )
+    async with pool.acquire() as conn:
+        with pytest.raises(ZeroDivisionError):
+            await rows(conn, "select seq * 1e0 from seq_1_to_100000")
+        assert await rows(conn, "select 'next'") == [("next",)]
+
+
+@pytest.mark.parametrize("kind", [None, SSCursor])
+async def test_a_cancelled_statement_is_killed(open_pool, outside, kind):
+    pool = await open_pool(connect_args={"autocommit": True})
+
+    async def insert():
+        async with pool.acquire() as conn:
+            await conn.cursor(kind).execute(SLOW_INSERT)
+
+    task = asyncio.create_task(insert())
+    await eventually(lambda: outside(RUNNING))
+    task.cancel()
+    await eventually(lambda: not outside(RUNNING))
+    assert await pool.fetch("select * from items") == []
+    assert pool.stats().connects == (1 if kind is None else 2)
+
+
+async def test_a_statement_that_outlasts_read_timeout_is_killed(open_pool, outside):
+    pool = await open_pool(connect_args={"autocommit": True, "read_timeout": 1})
+    with pytest.raises(errors.OperationalError, match="read timeout"):
+        await pool.execute(SLOW_INSERT)
+    await eventually(lambda: not outside(RUNNING))
+    assert await pool.fetch("select * from items") == []
+
+
+async def test_a_transaction_goes_on_after_one_statement_timed_out(pool, outside):
+    async with pool.transaction() as conn:
+        await rows(conn, "insert into items (id) values (7)")
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.05):
+                await rows(conn, SLOW_INSERT)
+        assert await rows(conn, "select id from items") == [(7,)]
+    assert outside("select id from items") == [(7,)]
+
+
+@both_resets
+@pytest.mark.parametrize(
+    ("statement", "is_lost"),
+    [
+        ("select * from items", False),
+        ("select uuid() from items", False),
+        ("select * from items for update", False),
+        ("update items set n = 1 where id = 99", False),
+        ("insert into items (id) values (1)", False),  # fails
+        ("insert into notes values (1)", False),  # cannot be rolled back
+        ("update items set n = 1", True),
+        ("select sneak()", True),
+        ("do sneak()", True),
+        ("delete from items returning id", True),
+    ],
+)
+async def test_an_open_transaction_is_reported_only_if_it_wrote(
+    open_pool, outside, reset, statement, is_lost
+):
+    outside("insert into items (id) values (1); create table notes (n int) engine = MyISAM")
+    outside("create function sneak() returns int begin delete from items; return 1; end")
+    pool = await open_pool(reset=reset)
+    with pytest.raises(UncommittedWork) if is_lost else contextlib.nullcontext():
+        async with pool.acquire() as conn:
+            with contextlib.suppress(errors.IntegrityError):
+                await rows(conn, statement)
+    assert await pool.fetch("select * from items") == [(1, 0)]
+
+
+@both_resets
+@pytest.mark.parametrize("ending", ["", "limit 1", "where rand() < 2"])
+async def test_reading_after_a_commit_is_not_lost_work(
+    open_pool, mariadb, mariadb_url, outside, reset, ending
+):
+    outside("create or replace user reader; grant select, insert on items to reader")
+    pool = await open_pool(mariadb.url_for(mariadb_url, user="reader"), reset=reset)
+    async with pool.acquire() as conn:
+        await rows(conn, "insert into items (id) values (1)")
+        await conn.commit()
+        assert await rows(conn, f"select id from items {ending}") == [(1,)]
+    async with pool.acquire() as conn:
+        assert await rows(conn, f"select id from items {ending}") == [(1,)]
+
+
+async def test_reading_under_lock_tables_is_not_lost_work(pool):
+    async with pool.acquire() as conn:
+        await rows(conn, "lock tables items read")
+        assert await rows(conn, "select id from items") == []
+    assert await pool.execute("insert into items (id) values (1)") == 1
+    assert pool.stats().connects == 1
+
+
+async def lose_a_deadlock(pool, victim):
+    """The server gives up the transaction that has written less."""
+    await pool.executemany("insert into items (id) values (%s)", range(10))
+    await rows(victim, "update items set n = 1 where id = 0")
+    async with pool.transaction() as winner:
+        await rows(winner, "update items set n = 2 where id > 0")
+        blocked = asyncio.create_task(rows(winner, "update items set n = 2 where id = 0"))
+        with pytest.raises(errors.OperationalError, match="Deadlock"):
+            await rows(victim, "update items set n = 1 where id = 1")
+        await blocked
+
+
+@pytest.mark.parametrize("ending", ["transaction", "commit", "none"])
+async def test_a_swallowed_deadlock_is_no_success(open_pool, outside, ending):
+    pool = await open_pool(max_size=2)
+    with pytest.raises(UncommittedWork):
+        async with pool.transaction() if ending == "transaction" else pool.acquire() as conn:
+            await lose_a_deadlock(pool, conn)
+            if ending != "none":
+                await rows(conn, "update items set n = 1 where id = 5")
+            if ending == "commit":
+                await conn.commit()
+    assert outside("select distinct n from items") == [(2,)]
+
+
+@pytest.mark.parametrize("in_sql", [False, True])
+async def test_a_retry_after_a_rollback_commits(open_pool, outside, in_sql):
+    pool = await open_pool(max_size=2)
+    async with pool.transaction() as conn:
+        await lose_a_deadlock(pool, conn)
+        await (rows(conn, "rollback") if in_sql else conn.rollback())
+        await rows(conn, "update items set n = 3")
+    assert outside("select distinct n from items") == [(3,)]
+
+
+async def test_a_lock_timeout_undoes_one_statement_only(open_pool, outside):
+    outside("insert into items (id) values (1)")
+    pool = await open_pool(max_size=2, settings={"innodb_lock_wait_timeout": 0})
+    async with pool.transaction() as holder, pool.transaction() as conn:
+        await rows(holder, "update items set n = 1 where id = 1")
+        await rows(conn, "insert into items (id) values (2)")
+        with pytest.raises(errors.OperationalError, match="Lock wait"):
+            await rows(conn, "update items set n = 2 where id = 1")
+    assert outside("select * from items") == [(1, 1), (2, 0)]
+
+
+async def test_ping_never_swaps_the_session_for_a_new_one(pool, outside):
+    async with pool.acquire() as conn:
+        outside(f"kill {conn.thread_id()}")
+        with pytest.raises(errors.Error):
+            await conn.ping()
+    assert await pool.fetchval("select 1") == 1
+
+
+async def test_a_shortcut_raises_if_a_later_statement_in_it_fails(pool, outside):
+    with pytest.raises(errors.Error, match="nowhere"):
+        await pool.execute("insert into items (id) values (%(id)s); delete from nowhere", {"id": 1})
+    assert await pool.fetch("select * from items") == []
