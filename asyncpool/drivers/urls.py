@@ -4,9 +4,10 @@ No error here quotes the URL: when it is malformed, any part of it may be a pass
 reason the authority is not left to `urlsplit`, which also ends it at a `#` and knows one host only.
 """
 
+import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,7 +19,6 @@ from asyncpool.base.errors import ConfigError
 _MEMORY = ":memory:"
 _SCHEME = re.compile(r"[a-z][\w+.-]*(?=://)|(?:sqlite(?:\+\w+)?|file)(?=:)", re.I | re.A)
 _HOST = re.compile(r"(?:\[(?P<ipv6>[\w:.%-]+)\]|(?P<name>[^:\[\]]*))(?::(?P<port>[^:]*))?")
-_SECRETS = ("password", "sslpassword")
 _SECRET_NAME = r"(pas+w\w*?d|pwd|secret|\bpass\b)"  # misspelled, or in another client's words
 _EMBEDDED_SECRET = re.compile(rf"{_SECRET_NAME}\s*=|[?;&]\s*{_SECRET_NAME}|://[^/]*:.*@", re.I)
 _CUSTOM_SETTING = re.compile(r"(-c\s*|--)\w+(\.\w+)+=")  # as in options=-c app.secret=x
@@ -51,6 +51,14 @@ class ServerUrl:
     pool_options: Mapping[str, str]
     # If true, errors must not quote parameters: after a raw &, one may be the rest of the secret.
     has_secret_parameter: bool = field(default=False, repr=False)
+
+    def unknown_parameter(self, name: str, known: Collection[str], advice: str) -> ConfigError:
+        """The error for a parameter that the driver cannot use. `advice` is for no near match."""
+        if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.75):
+            advice = f"Did you mean {nearest[0]}?"
+        shown = "(not shown, as it may be part of the password)"
+        shown = shown if self.has_secret_parameter else repr(name)
+        return ConfigError(f"Unknown parameter {shown} in the database URL. {advice}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,11 +140,15 @@ def parse_server_url(url: object) -> ServerUrl:
     named = dict(pairs)
     has_secret_parameter = any(re.search(_SECRET_NAME, name, re.I) for name in named)
     _refuse_embedded_secret(*map(unquote, (user, host_list, path)))
-    hosts = [_parse_host(entry) for entry in host_list.split(",")] if host_list else []
-    # SQLAlchemy repeats host= where libpq uses commas.
-    host_parameter = ",".join(value for name, value in pairs if name == "host" and value)
+    listed = [_parse_host(entry) for entry in host_list.split(",")]
     named.pop("host", None)
-    hosts = _override_hosts(hosts, host_parameter, named.pop("port", ""))
+    # SQLAlchemy repeats host= where libpq uses commas.
+    names = ",".join(value for name, value in pairs if name == "host" and value)
+    names = names or ",".join(host.name for host in listed)
+    ports = named.pop("port", "") or ",".join(str(host.port or "") for host in listed)
+    hosts = split_hosts(names or "," * ports.count(","), ports)
+    if names and not all(host.name for host in hosts):
+        raise ConfigError("The list of hosts in the database URL has an empty entry.")
 
     def part(written: str, *names: str) -> str | None:
         values = [named.pop(name, "") for name in names]
@@ -144,7 +156,7 @@ def parse_server_url(url: object) -> ServerUrl:
 
     return ServerUrl(
         scheme=scheme,
-        hosts=tuple(hosts),
+        hosts=() if hosts == [Host("")] else tuple(hosts),
         user=part(user, "user", "username"),
         password=part(password, "password"),
         database=part(path, "dbname", "database"),
@@ -152,6 +164,17 @@ def parse_server_url(url: object) -> ServerUrl:
         parameters=named,
         has_secret_parameter=has_secret_parameter,
     )
+
+
+def split_hosts(names: str, ports: str) -> list[Host]:
+    """Pair up two comma-separated lists. One port serves all, and a host may bring its own."""
+    hosts = [_parse_host(entry, is_decoded=True) for entry in names.split(",")]
+    numbers = [_parse_port(port.strip()) for port in ports.split(",")]
+    if len(set(numbers)) == 1:
+        numbers = numbers[:1] * len(hosts)
+    if len(numbers) != len(hosts):
+        raise ConfigError(f"The database is given {len(numbers)} ports for {len(hosts)} hosts.")
+    return [Host(host.name, host.port or port) for host, port in zip(hosts, numbers, strict=True)]
 
 
 def parse_sqlite_url(url: object) -> SqliteUrl:
@@ -226,7 +249,7 @@ def _parse_query(query: str) -> list[tuple[str, str]]:
         if not equals or not re.fullmatch(r"[\w.$-]+", name):
             raise ConfigError(f"A parameter in the database URL is not name=value; {_ENCODE}.")
         # Form encoders write a space as +, but in a generated password it is a plus.
-        if name not in _SECRETS:
+        if not re.search(_SECRET_NAME, name, re.I):
             value = value.replace("+", " ")
         pairs.append((name, _decode(value)))
     _refuse_embedded_secret(*(v for name, v in pairs if not re.search(_SECRET_NAME, name, re.I)))
@@ -262,7 +285,7 @@ def _refuse_ambiguous_at_sign(authority: str, path: str, query: str) -> None:
 
 def _parse_host(entry: str, *, is_decoded: bool = False) -> Host:
     entry = entry.strip()
-    if is_decoded and (entry.startswith("/") or re.fullmatch(r"[\w.%]*(:[\w.%]*){2,}", entry)):
+    if is_decoded and re.fullmatch(r"([/@]|\w:[\\/]).*|[\w.%-]*(:[\w.%-]*){2,}", entry):
         return Host(entry)  # a path or a bare IPv6 address: its colons mark no port
     if parts := _HOST.fullmatch(entry):
         port = _parse_port(parts["port"] or "")
@@ -272,7 +295,7 @@ def _parse_host(entry: str, *, is_decoded: bool = False) -> Host:
         if name.startswith("/") or re.fullmatch(r"([\w-]{1,63}(\.|$))*", name):
             return Host(name, port)
     raise ConfigError(
-        "A host in the database URL is not a name, an address (IPv6 in [brackets]) or an "
+        "A host of the database is not a name, an address (IPv6 in [brackets]) or an "
         f"encoded socket directory. If it is part of a password, {_ENCODE}."
     )
 
@@ -283,30 +306,9 @@ def _parse_port(text: str) -> int | None:
     if re.fullmatch("[0-9]{1,5}", text) and 0 < int(text) < 65536:
         return int(text)
     raise ConfigError(
-        "A port in the database URL is not a number from 1 to 65535. "
+        "A port of the database is not a number from 1 to 65535. "
         f"If it is part of a password, add the @host and {_ENCODE}."
     )
-
-
-def _override_hosts(hosts: list[Host], host_parameter: str, port_parameter: str) -> list[Host]:
-    ports = [host.port for host in hosts]
-    if host_parameter:
-        hosts = [_parse_host(entry, is_decoded=True) for entry in host_parameter.split(",")]
-    if port_parameter:
-        ports = [_parse_port(port.strip()) for port in port_parameter.split(",")]
-        hosts = hosts or [Host("")]
-    if len(hosts) > 1 and not all(host.name for host in hosts):
-        raise ConfigError("The list of hosts in the database URL has an empty entry.")
-    if not any(ports):
-        return [host for host in hosts if host != Host("")]
-    if len(ports) == 1:
-        ports *= len(hosts)
-    if len(ports) != len(hosts):
-        raise ConfigError(f"The database URL has {len(ports)} ports for {len(hosts)} hosts.")
-    return [
-        Host(host.name, host.port if host_parameter and host.port else port)
-        for host, port in zip(hosts, ports, strict=True)
-    ]
 
 
 def _sqlite_name(location: str) -> str:

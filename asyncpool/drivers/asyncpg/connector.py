@@ -13,8 +13,8 @@ from asyncpool.base.config import Config
 from asyncpool.base.connector import Fault, SqlConnector
 from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.drivers import postgres
+from asyncpool.drivers.asyncpg.connect import ConnectionFactory
 from asyncpool.drivers.asyncpg.connection import plain_execute
-from asyncpool.drivers.asyncpg.dialer import Dialer
 from asyncpool.drivers.asyncpg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.asyncpg.session import LITERAL_SETTINGS, Session
 from asyncpool.drivers.asyncpg.wire import Wire, statement
@@ -36,8 +36,8 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
     def __init__(
         self, url: object, *, connect: Callable[..., Awaitable[Any]] | None = None
     ) -> None:
-        self._dialer = Dialer(url, connect=connect)
-        self.pool_options = self._dialer.pool_options
+        self._factory = ConnectionFactory(url, connect=connect)
+        self.pool_options = self._factory.pool_options
         self._sessions: set[Session] = set()
         self._failover = Failover()
         self._functions_prepare = False
@@ -54,7 +54,7 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
     def _arguments(self, config: Config, given: Mapping[str, Any]) -> Mapping[str, Any]:
         if not config.pgbouncer:
             return given
-        if {**self._dialer.parameters, **given}.get("statement_cache_size"):
+        if given.get("statement_cache_size", self._factory.statement_cache_size):
             raise ConfigError(
                 "statement_cache_size must be 0 with pgbouncer=True, as a prepared statement "
                 "stays behind in one server session"
@@ -63,12 +63,12 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
         return {**given, "statement_cache_size": 0, "server_settings": at_start}
 
     def host_count(self) -> int:
-        return self._dialer.host_count(self._last_arguments)
+        return self._factory.host_count(self._last_arguments)
 
     async def connect(self, **arguments: Any) -> Any:
         config = self.config
         self._last_arguments = arguments = dict(self._arguments(config, arguments))
-        conn = await self._dialer.dial(arguments, config.connect_timeout)
+        conn = await self._factory.connect(arguments, config.connect_timeout)
         try:
             session = Session(conn, self._sessions, config.cleanup_timeout)
             if config.settings and not config.pgbouncer:

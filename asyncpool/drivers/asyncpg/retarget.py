@@ -8,8 +8,8 @@ from typing import Any
 
 import asyncpg
 
+from asyncpool.drivers.asyncpg.connect import ConnectionFactory
 from asyncpool.drivers.asyncpg.connector import AsyncpgConnector
-from asyncpool.drivers.asyncpg.dialer import Dialer
 
 _NO_ADDRESS = "postgresql://"
 
@@ -23,15 +23,15 @@ class RetargetableConnector(AsyncpgConnector):
         super().__init__(_NO_ADDRESS)
         self._user_connect = connect
         self.retarget(dsn)
-        self.pool_options = self._dialer.pool_options
+        self.pool_options = self._factory.pool_options
 
     def retarget(self, dsn: object) -> None:
         """Make new connections to `dsn`."""
         if self._user_connect is None:
-            self._dialer = Dialer(dsn or _NO_ADDRESS)
+            self._factory = ConnectionFactory(dsn or _NO_ADDRESS)
         else:
             # The DSN is then that function's to read, and need not be a URL.
-            self._dialer = Dialer(
+            self._factory = ConnectionFactory(
                 _NO_ADDRESS, connect=functools.partial(_call, self._user_connect, dsn)
             )
 

@@ -14,10 +14,10 @@ from asyncpool.base.connector import Fault, SqlConnector
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers import postgres
 from asyncpool.drivers.failover import Demoted, Failover
-from asyncpool.drivers.psycopg.dialer import Dialer
+from asyncpool.drivers.psycopg.connect import ConnectionFactory
 from asyncpool.drivers.psycopg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.psycopg.link import ABORTED, BROKEN, IDLE, IN_TRANSACTION
-from asyncpool.drivers.psycopg.session import Session
+from asyncpool.drivers.psycopg.session import AsyncConnection, Session
 from asyncpool.drivers.sockets import has_input
 
 _AUDIT = f"{postgres.WRITES_QUERY}; ROLLBACK; "
@@ -30,11 +30,11 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
     released_error = ConnectionReleased
 
     def __init__(self, url: object) -> None:
-        self._dialer = Dialer(url)
-        self.pool_options = self._dialer.pool_options
+        self._factory = ConnectionFactory(url, connection_class=AsyncConnection)
+        self.pool_options = self._factory.pool_options
         self._sessions: set[Session] = set()
         self._failover = Failover()
-        self._hosts = self._dialer.parameters.get("host", "")
+        self._host_count = 1
 
     def configure(self, config: Config) -> None:
         postgres.check_options(config)
@@ -43,9 +43,10 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
         super().configure(config)
 
     def _keywords(self, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
-        keywords = self._dialer.merge(given)
-        self._hosts = keywords.get("host", "")
-        if config.pgbouncer and keywords.setdefault("prepare_threshold", None) is not None:
+        keywords = dict(given)
+        self._host_count = self._factory.host_count(given)
+        threshold = self._factory.prepare_threshold
+        if config.pgbouncer and keywords.setdefault("prepare_threshold", threshold) is not None:
             raise ConfigError(
                 "prepare_threshold must be None with pgbouncer=True, as a prepared statement "
                 "stays behind in one server session"
@@ -53,11 +54,12 @@ class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
         return keywords
 
     def host_count(self) -> int:
-        return str(self._hosts).count(",") + 1
+        return self._host_count
 
     async def connect(self, **arguments: Any) -> Any:
         config = self.config
-        conn = await self._dialer.dial(self._keywords(config, arguments), config.connect_timeout)
+        arguments = self._keywords(config, arguments)
+        conn: Any = await self._factory.connect(arguments, config.connect_timeout)
         session = conn.session
         session.link.patience = config.cleanup_timeout
         try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,14 +19,9 @@ from asyncpool.integrations.sqlalchemy.private import schema_changed_at
 def engine_url(pool: Pool[Any]) -> URL:
     """Where the pool connects, for logs and traces. Of several hosts, this names the first."""
     connector: Any = pool.connector
-    address = connector._dialer.parameters
-    host, port = (_first(address.get(name)) for name in ("host", "port"))
-    user, database = address.get("user"), address.get("database")
-    return URL.create("postgresql+asyncpool", user, None, host, port, database)
-
-
-def _first(value: Any) -> Any:
-    return value[0] if isinstance(value, list | tuple) else value
+    arguments = pool.config.connect_args
+    address = connector._factory.address(arguments if isinstance(arguments, Mapping) else {})
+    return URL.create("postgresql+asyncpool", **address)
 
 
 class _Transaction:
