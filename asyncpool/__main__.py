@@ -7,9 +7,9 @@ import re
 import sys
 from typing import NoReturn
 
-from asyncpool.base.config import parse_seconds
 from asyncpool.base.errors import ConfigError
 from asyncpool.base.events import describe
+from asyncpool.base.parsing import parse_seconds
 from asyncpool.cli.check import check
 
 _HEADING_WIDTH = 14

@@ -6,74 +6,84 @@ import contextlib
 import inspect
 import os
 import weakref
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
 from sys import _getframe
-from types import MappingProxyType
-from typing import Any, Self, Unpack
+from types import FrameType, MappingProxyType
+from typing import Any, Generic, Self, Unpack
 
-from asyncpool.base.config import (
-    POOL_DEFAULT,
-    Config,
-    Options,
-    Seconds,
-    build_config,
-    parse_seconds,
-)
-from asyncpool.base.connector import Conn, Connector
+from asyncpool.base.config import POOL_DEFAULT, Config, Options, Seconds, build_config
+from asyncpool.base.connector import Conn, Connector, SqlConnector
 from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.base.events import Events, Listener
-from asyncpool.base.handle import Handle
+from asyncpool.base.handle import Handle, lease_of
+from asyncpool.base.parsing import parse_seconds
 from asyncpool.base.stats import CloseReason, Counters, Health, Holder, PoolStats
 from asyncpool.core.diagnosis import holders_of
 from asyncpool.core.engine import Engine
 from asyncpool.core.health import check_health
 from asyncpool.core.lease import Lease
-from asyncpool.queries import Queries
+from asyncpool.core.state import State
+from asyncpool.sql.transaction import Transaction, report_commit
+from asyncpool.sql.write_queue import WriteQueue
 
 _new_lease = Lease.new
 
 
-class Pool(Queries[Conn]):
+class Pool(Generic[Conn]):
     """A pool of connections for one event loop. Make one with `create_pool`."""
+
+    # These three are replaced together, each time the pool is opened again.
+    _engine: Engine
+    _state: State
+    _write_queue: WriteQueue | None
 
     def __init__(self, connector: Connector[Conn], **options: Unpack[Options]) -> None:
         config = build_config({**connector.pool_options, **options})
         connector.configure(config)
-        self._engine = Engine(config, connector, Counters(), Events(config.name))
+        self._install(Engine(config, connector, Counters(), Events(config.name)))
         self._openers = 0
         _pools.add(self)
 
     @property
     def config(self) -> Config:
         """The options in force."""
-        return self._engine.config
+        return self._state.config
 
     @property
     def connector(self) -> Connector[Conn]:
         """The connector that makes this pool's connections."""
-        return self._engine.connector
+        return self._state.connector
 
     @property
     def is_open(self) -> bool:
         """Whether the pool has been opened and has not begun to close."""
-        engine = self._engine
-        return (engine.started or engine.starts_on_demand) and not engine.stopping
+        return self._engine.is_open
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the pool is closing or closed. One that was never opened is neither."""
+        return self._state.stopping
+
+    @property
+    def connect_error(self) -> BaseException | None:
+        """Why the last connect failed, or None if it worked."""
+        return self._state.connect_error
 
     async def open(self) -> Self:
-        """Start the pool on the running loop, and prove a connection as `open_timeout` says."""
+        """Start the pool on the running loop, and wait for a connection as `open_timeout` says."""
         engine = self._engine
-        if engine.started and (engine.stopping or engine.clock.loop.is_closed()):
+        if self.is_closed or engine.has_lost_its_loop:
             await self.close()
             if self._engine is engine:
                 self._renew()
             engine = self._engine
         if not engine.started:
             engine.start()
-        engine.require_own_loop()
+        engine.lender.require_own_loop()
         self._openers += 1
         try:
             try:
-                await engine.prove()
+                await engine.wait_for_first_connection()
             finally:
                 self._openers -= 1
         except BaseException as error:
@@ -91,10 +101,10 @@ class Pool(Queries[Conn]):
         If this is cancelled, the pool is terminated.
         """
         engine = self._engine
-        if not engine.started or engine.clock.loop.is_closed():
+        if not engine.started or engine.has_lost_its_loop:
             self.terminate()
-        elif not engine.stopping or engine.bag.entries:
-            engine.require_own_loop()
+        elif not self.is_closed or self._state.bag.entries:
+            engine.lender.require_own_loop()
             await engine.close()
 
     def terminate(self) -> None:
@@ -102,8 +112,8 @@ class Pool(Queries[Conn]):
         engine = self._engine
         engine.starts_on_demand = False
         if engine.started:
-            if not engine.clock.loop.is_closed():
-                engine.require_own_loop()
+            if not engine.has_lost_its_loop:
+                engine.lender.require_own_loop()
             engine.terminate()
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -115,27 +125,67 @@ class Pool(Queries[Conn]):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    # Borrowing
+
     def acquire(self, *, timeout: Seconds = POOL_DEFAULT, label: object = None) -> Lease[Conn]:
         """Borrow a connection, with `async with` or with `await`.
 
         `timeout` overrides `acquire_timeout`. `label` names the borrower in diagnoses.
         """
-        engine = self._engine
-        if timeout is POOL_DEFAULT:
-            return _new_lease(engine, engine.config.acquire_timeout, label, _getframe(1))
-        return _new_lease(engine, parse_seconds("timeout", timeout), label, _getframe(1))
+        limit = self._state.config.acquire_timeout if timeout is POOL_DEFAULT else _limit(timeout)
+        return _new_lease(self._engine.lender, limit, label, _getframe(1))
 
     async def release(self, conn: Conn) -> None:
         """Give back a connection from `await pool.acquire()`. Doing so twice is harmless."""
-        self._lease_of(conn).release()
+        await self.lease_of(conn).release_and_wait()
+
+    def transaction(
+        self,
+        *,
+        readonly: bool = False,
+        isolation: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+        timeout: Seconds = POOL_DEFAULT,
+        label: object = None,
+    ) -> Transaction[Conn]:
+        """Borrow a connection inside a transaction, which commits if the block ends normally.
+
+        `settings` hold for this transaction alone. `timeout` and `label` are as in `acquire`.
+        """
+        lease = self.new_lease(timeout, label, _getframe(1), writes=not readonly)
+        return Transaction(lease, self._sql_connector(), readonly, isolation, settings)
+
+    async def execute(self, sql: str, *args: Any) -> Any:
+        """Run and commit one statement. Returns the driver's status or row count."""
+        result = await self._run(self._sql_connector().execute, sql, args, writes=True)
+        report_commit()
+        return result
+
+    async def executemany(self, sql: str, rows: Iterable[Any]) -> None:
+        """Run a statement for each row of arguments, and commit all of them or none."""
+        await self._run(self._sql_connector().executemany, sql, rows, writes=True)
+        report_commit()
+
+    async def fetch(self, sql: str, *args: Any) -> list[Any]:
+        """Run and commit one statement, and return its rows."""
+        rows: list[Any] = await self._run(self._sql_connector().fetch, sql, args)
+        return rows
+
+    async def fetchrow(self, sql: str, *args: Any) -> Any:
+        """Run and commit one statement, and return its first row or None."""
+        return await self._run(self._sql_connector().fetchrow, sql, args)
+
+    async def fetchval(self, sql: str, *args: Any) -> Any:
+        """Run and commit one statement, and return the first column of its first row or None."""
+        return await self._run(self._sql_connector().fetchval, sql, args)
+
+    # Watching
 
     def stats(self) -> PoolStats:
         """Take a snapshot of the gauges and totals. Safe to call from any thread."""
-        engine = self._engine
-        bag, config = engine.bag, engine.config
-        in_use = max(bag.in_use, 0)  # another thread can catch an entry between two states
-        writers = 0 if engine.turn is None else len(engine.turn.line.waiters)
-        closes = MappingProxyType(dict(engine.counters.closes))
+        state, writes = self._state, self._write_queue
+        bag, config = state.bag, state.config
+        in_use = len(bag.lent)
         return PoolStats(
             name=config.name,
             max_size=config.max_size,
@@ -143,98 +193,156 @@ class Pool(Queries[Conn]):
             size=bag.spare + in_use,
             idle=len(bag.idle),
             in_use=in_use,
-            waiting=len(bag.waiters) + writers,
+            waiting=len(bag.waiters) + (0 if writes is None else len(writes.handoff.waiters)),
             connecting=len(bag.connecting),
             checking=len(bag.checking),
             resetting=len(bag.resetting),
             closing=len(bag.closing),
-            **{**vars(engine.counters), "closes": closes},
+            **{**vars(state.counters), "closes": MappingProxyType(dict(state.counters.closes))},
         )
 
     def holders(self) -> list[Holder]:
         """List who holds each lent connection and where they are now, the longest held first."""
-        return holders_of(self._engine)
+        return holders_of(self._state)
 
     async def health(self, *, timeout: Seconds = 2) -> Health:
         """Find out, within `timeout`, whether the pool can give a working connection."""
-        return await check_health(self._engine, parse_seconds("timeout", timeout))
+        return await check_health(self._engine, _limit(timeout))
 
     def add_listener(self, listener: Listener) -> None:
         """Start telling `listener` of this pool's events."""
         for event in vars(Listener):
             if inspect.iscoroutinefunction(getattr(listener, event, None)):
                 raise ConfigError(f"{type(listener).__name__}.{event} must not be async")
-        self._engine.events.listeners += (listener,)
-        self._engine.refresh()
+        self._state.events.listeners += (listener,)
+        self._engine.lender.refresh()
 
     def remove_listener(self, listener: Listener) -> None:
         """Stop telling `listener` of this pool's events."""
-        events = self._engine.events
+        events = self._state.events
         events.listeners = tuple(other for other in events.listeners if other is not listener)
-        self._engine.refresh()
-
-    def suspend(self) -> None:
-        """Stop lending and connecting. Borrowers wait, each until its own deadline."""
-        self._engine.require_open()
-        self._engine.set_paused(True)
-
-    def resume(self) -> None:
-        """Lend again after `suspend`."""
-        self._engine.require_open()
-        self._engine.set_paused(False)
-
-    def evict(self, conn: Conn) -> None:
-        """Have a borrowed connection closed and replaced when it is released."""
-        self._lease_of(conn).discard()
-
-    async def expire_connections(self) -> None:
-        """Replace every connection: the idle ones now, the lent ones as they come back."""
-        self._engine.require_open()
-        self._engine.upkeep.expire_generation(CloseReason.EXPIRED)
-
-    def reconfigure(self, **options: Unpack[Options]) -> None:
-        """Change options, with effect at once. If one is refused, none is changed.
-
-        New `connect_args`, `settings`, `init` or `reset` replace every connection.
-        """
-        engine = self._engine
-        config = engine.config.changed(options)
-        for fixed in ("name", "pgbouncer"):
-            if getattr(config, fixed) != getattr(engine.config, fixed):
-                raise ConfigError(f"{fixed} cannot be changed once the pool has been created")
-        if engine.started and not engine.stopping:
-            engine.require_own_loop()
-        engine.connector.configure(config)
-        engine.reconfigure(config)
+        self._engine.lender.refresh()
 
     def __repr__(self) -> str:
         stats = self.stats()
         state = f"{stats.in_use} in use, {stats.idle} idle, {stats.waiting} waiting"
         return f"<Pool {stats.name}: {state if self.is_open else 'closed'}>"
 
-    def _lease_of(self, conn: object) -> Lease[Conn]:
-        lease = conn._lease if isinstance(conn, Handle) else None
-        if not isinstance(lease, Lease) or lease.engine.events is not self._engine.events:
+    # Controlling
+
+    def suspend(self) -> None:
+        """Stop lending and connecting. Borrowers wait, each until its own deadline."""
+        self._engine.set_paused(True)
+
+    def resume(self) -> None:
+        """Lend again after `suspend`."""
+        self._engine.set_paused(False)
+
+    def evict(self, conn: Conn) -> None:
+        """Have a borrowed connection closed and replaced when it is released."""
+        self.lease_of(conn).evict()
+
+    async def expire_connections(self) -> None:
+        """Replace every connection: the idle ones now, the lent ones as they come back."""
+        self._engine.require_open()
+        self._engine.lifecycle.retire_all(CloseReason.EXPIRED)
+
+    async def check_connections(self) -> None:
+        """Ping the idle connections now and wait for that, and the lent ones as they come back."""
+        engine, checking = self._engine, self._state.bag.checking
+        engine.require_open()
+        engine.lifecycle.check_all()
+        pings = set(checking.items())
+        await engine.until(lambda: pings.isdisjoint(checking.items()), None)
+
+    def reconfigure(self, **options: Unpack[Options]) -> None:
+        """Change options, with effect at once. If one is refused, none is changed.
+
+        New `connect_args`, `settings`, `init` or `reset` replace every connection.
+        """
+        config = self.config.changed(options)
+        for fixed in ("name", "pgbouncer"):
+            if getattr(config, fixed) != getattr(self.config, fixed):
+                raise ConfigError(f"{fixed} cannot be changed once the pool has been created")
+        self._engine.reconfigure(config)
+
+    # For code that builds on the pool, as `compat`, `testing` and the integrations do
+
+    def new_lease(
+        self,
+        timeout: Seconds,
+        label: object,
+        caller: FrameType,
+        *,
+        writes: bool = False,
+        kind: type[Lease[Conn]] = Lease,
+    ) -> Lease[Conn]:
+        """`acquire` on behalf of `caller`. One that `writes` joins the write queue, if any."""
+        limit = self._state.config.acquire_timeout if timeout is POOL_DEFAULT else _limit(timeout)
+        if writes and self._write_queue is not None:
+            return self._write_queue.new_lease(limit, label, caller)
+        return kind.new(self._engine.lender, limit, label, caller)
+
+    def lease_of(self, conn: object) -> Lease[Conn]:
+        """The lease of a connection that was borrowed from this pool."""
+        lease = lease_of(conn) if isinstance(conn, Handle) else None
+        if not isinstance(lease, Lease) or not lease.is_from(self._engine.lender):
             raise PoolError(f"this {type(conn).__name__} was not borrowed from {self.config.name}")
         return lease
 
-    def _renew(self) -> None:
-        old = self._engine
-        self._engine = Engine(old.config, old.connector, old.counters, old.events)
+    async def wait_until(self, condition: Callable[[], bool], timeout: float | None) -> None:
+        """Wait for `condition`, which is tried after each connect, ping, reset and close.
+
+        This also returns once `timeout` has passed or the pool is not open.
+        """
+        engine = self._engine
+        await engine.until(lambda: not engine.is_open or condition(), timeout)
 
     @contextlib.asynccontextmanager
-    async def _served_by(self, connector: Connector[Any], config: Config) -> AsyncIterator[None]:
-        """For `asyncpool.testing`: lend another connector's connections for a while."""
+    async def served_by(self, connector: Connector[Any], config: Config) -> AsyncIterator[None]:
+        """Lend another connector's connections until the block ends."""
         connector.configure(config)
-        own = self._engine
-        self._engine = Engine(config, connector, Counters(), own.events)
+        own = self._engine, self._state, self._write_queue
+        self._install(Engine(config, connector, Counters(), self._state.events))
         try:
             async with self:
                 yield
         finally:
-            self._engine = own
+            self._engine, self._state, self._write_queue = own
 
-    def _start_afresh_after_fork(self) -> None:
+    def _sql_connector(self) -> SqlConnector[Conn]:
+        connector = self._state.connector
+        if not isinstance(connector, SqlConnector):
+            raise PoolError(
+                f"{type(connector).__name__} is not a SqlConnector, so its pool has no "
+                "transaction(), execute() or fetch(); use acquire()"
+            )
+        return connector
+
+    async def _run(
+        self, operation: Callable[..., Awaitable[Any]], sql: str, args: object, writes: bool = False
+    ) -> Any:
+        # Run as a task of its own, a shortcut has no caller but the loop, or none at all.
+        shortcut = _getframe(1)
+        caller = shortcut.f_back or shortcut
+        if self._write_queue is not None:
+            return await self._write_queue.run(operation, sql, args, writes, caller)
+        timeout = self._state.config.acquire_timeout
+        lease: Lease[Conn] = _new_lease(self._engine.lender, timeout, None, caller)
+        async with lease:
+            return await lease.call(operation, sql, args)
+
+    def _install(self, engine: Engine) -> None:
+        self._engine, self._state = engine, engine.state
+        connector = engine.state.connector
+        lock = connector.write_lock if isinstance(connector, SqlConnector) else None
+        self._write_queue = None if lock is None else WriteQueue(engine, lock)
+
+    def _renew(self) -> None:
+        old = self._state
+        self._install(Engine(old.config, old.connector, old.counters, old.events))
+
+    def _restart_after_fork(self) -> None:
         inherited = self._engine
         if inherited.started:
             import ctypes
@@ -242,13 +350,17 @@ class Pool(Queries[Conn]):
             # Finalizers would say goodbye on the parent's sockets, so none of it is ever freed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
             self._renew()
-            self._engine.starts_on_demand = not inherited.stopping or inherited.outlived_loop
+            self._engine.starts_on_demand = inherited.is_open or inherited.outlived_loop
             inherited.disown("it belongs to the process that forked this one")
+
+
+def _limit(timeout: Seconds) -> float | None:
+    return parse_seconds("timeout", timeout)
 
 
 def _after_fork() -> None:
     for pool in _pools:
-        pool._start_afresh_after_fork()
+        pool._restart_after_fork()
 
 
 _pools: weakref.WeakSet[Pool[Any]] = weakref.WeakSet()

@@ -1,12 +1,10 @@
 """The pool's clock and timers."""
 
 import asyncio
-import contextlib
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Callable
 from contextvars import Context
-from typing import Any
 
 NEVER = math.inf
 
@@ -45,60 +43,29 @@ class Clock:
         return self.loop.call_later(max(delay, _SHORTEST_DELAY), callback, context=self._context)
 
 
-class Alarm:
-    """One timer that rings no later than the earliest time asked of it."""
+class Timer:
+    """One timer that fires no later than the earliest time asked of it."""
 
-    __slots__ = ("due", "_clock", "_ring", "_timer")
+    __slots__ = ("due", "_clock", "_callback", "_handle")
 
-    def __init__(self, clock: Clock, ring: Callable[[], object]) -> None:
+    def __init__(self, clock: Clock, callback: Callable[[], object]) -> None:
         self.due = NEVER
         self._clock = clock
-        self._ring = ring
-        self._timer: asyncio.TimerHandle | None = None
+        self._callback = callback
+        self._handle: asyncio.TimerHandle | None = None
 
-    def ring_by(self, due: float) -> None:
+    def fire_by(self, due: float) -> None:
         if due < self.due:
-            self.cancel()
+            self.close()
             self.due = due
-            self._timer = self._clock.call_later(due - self._clock.now(), self._fire)
-
-    def cancel(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer, self.due = None, NEVER
+            self._handle = self._clock.call_later(due - self._clock.now(), self._fire)
 
     def close(self) -> None:
-        """Never ring again."""
-        self.cancel()
-        self.due = -NEVER
+        """Never fire again."""
+        if self._handle is not None:
+            self._handle.cancel()
+        self._handle, self.due = None, -NEVER
 
     def _fire(self) -> None:
-        self._timer, self.due = None, NEVER
-        self._ring()
-
-
-class Curfew:
-    """Awaits `last_words` when the running loop is wound up, unless it is lifted first.
-
-    `asyncio.run` closes async generators after it has cancelled every task and seen them finish,
-    so this is one of those.
-    """
-
-    def __init__(self, last_words: Callable[[], Awaitable[object]]) -> None:
-        self._watch: Any = self._wait(last_words)
-        self._step()
-
-    def lift(self) -> None:
-        if not self._watch.ag_running:
-            self._step()
-
-    def _step(self) -> None:
-        with contextlib.suppress(StopIteration, StopAsyncIteration):
-            self._watch.asend(None).send(None)
-
-    @staticmethod
-    async def _wait(last_words: Callable[[], Awaitable[object]]) -> AsyncGenerator[None, None]:
-        try:
-            yield
-        except GeneratorExit:
-            await last_words()
+        self._handle, self.due = None, NEVER
+        self._callback()

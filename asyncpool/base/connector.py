@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
 from types import MappingProxyType
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from asyncpool.base.config import Config
 from asyncpool.base.errors import ConfigError, ConnectionReleased
 from asyncpool.base.handle import Dependent, Handle, Proxies
 
 Conn = TypeVar("Conn")
+_Conn_contra = TypeVar("_Conn_contra", contravariant=True)
 
 
 class Fault(Enum):
@@ -43,6 +44,8 @@ class Connector(ABC, Generic[Conn]):
     released_error: ClassVar[type[ConnectionReleased]] = ConnectionReleased
     #: Pool options that came with the address, such as `?max_size=5`. Keywords override them.
     pool_options: Mapping[str, Any] = MappingProxyType({})
+    #: Set by the pool. Call it when a connection closes, to have `is_closed` asked at once.
+    on_disconnect: Callable[[], None] = staticmethod(lambda: None)
 
     @abstractmethod
     async def connect(self) -> Conn:
@@ -62,6 +65,10 @@ class Connector(ABC, Generic[Conn]):
         """Tell, without waiting, whether an idle connection shows signs of having died."""
         return False
 
+    def is_closed(self, conn: Conn) -> bool:
+        """Tell, without waiting or reading, whether a connection, lent or not, has been closed."""
+        return False
+
     async def set_baseline(self, conn: Conn) -> None:
         """Note the state of a new connection, after `init`, as what `reset` returns to."""
 
@@ -74,6 +81,9 @@ class Connector(ABC, Generic[Conn]):
         return kind.rollback is Connector.rollback and (
             kind.reset is Connector.reset or not whole_session
         )
+
+    def flush(self, conn: Conn) -> None:
+        """Send now, on an idle connection, any reset that `try_reset` left for later."""
 
     async def rollback(self, conn: Conn) -> None:
         """Settle any cancelled operation, and end any open transaction."""
@@ -110,6 +120,28 @@ class Connector(ABC, Generic[Conn]):
         """Let go of anything that was kept for the pool as a whole. It may be opened again."""
 
 
+class WriteLockNeeded(Exception):
+    """A statement of the `fetch` family turned out to write. It has had no effect."""
+
+
+class WriteLock(Protocol[_Conn_contra]):
+    """The lock of a database that allows one writer at a time.
+
+    The pool's writers queue for it before they borrow. Writers outside that queue can hold it too.
+    """
+
+    def is_known_to_write(self, sql: str, /) -> bool | None:
+        """Tell whether `sql` has raised `WriteLockNeeded` before."""
+
+    def raise_if_held_by(self, conn: _Conn_contra, /) -> None:
+        """Raise if `conn`, which the task that wants to write has borrowed, holds the lock."""
+
+    def set_deadline_check(
+        self, conn: _Conn_contra, check: Callable[[BaseException], None] | None, /
+    ) -> None:
+        """Have `conn`, which is first in the queue, wait for the lock until `check` raises."""
+
+
 class SqlConnector(Connector[Conn]):
     """A connector that also serves `Pool.transaction` and the `Pool.fetch` family.
 
@@ -117,8 +149,8 @@ class SqlConnector(Connector[Conn]):
     own work, and takes the driver's own placeholders.
     """
 
-    #: Whether writers must take turns, in the pool, before they borrow.
-    single_writer: ClassVar[bool] = False
+    #: Set if the database allows one writer at a time.
+    write_lock: WriteLock[Any] | None = None
 
     config: Config
 

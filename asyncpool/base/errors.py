@@ -6,7 +6,7 @@ class PoolError(Exception):
 
 
 class PoolTimeout(PoolError, TimeoutError):
-    """No connection could be had within the acquire budget. The message says why."""
+    """No connection could be had within the acquire timeout. The message says why."""
 
 
 class PoolDeadlock(PoolTimeout):
@@ -14,7 +14,7 @@ class PoolDeadlock(PoolTimeout):
 
 
 class TooManyWaiters(PoolError):
-    """The line already holds `max_waiters` borrowers."""
+    """The queue already holds `max_waiters` borrowers."""
 
 
 class PoolClosed(PoolError):

@@ -5,11 +5,15 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from types import CoroutineType
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from asyncpool.base.errors import ConnectionReleased
+
+Target = TypeVar("Target")
+Result = TypeVar("Result")
 
 _PLAIN_VALUES = (str, bytes, int, float, type(None))
 _ASYNC_SPECIALS = ("__aenter__", "__aexit__", "__anext__")
@@ -20,23 +24,28 @@ _SYNC_SPECIALS = (
 
 
 class LeaseView(Protocol):
-    """As much of a lease as its proxies need."""
+    """As much of a lease as its proxies need. `Lease` explains each."""
 
     conn: Any  # None once the lease has ended
     used: bool
     in_flight: int
 
-    def saw(self, error: BaseException) -> None: ...
-    def discard(self) -> None: ...
-    def release(self) -> None: ...
+    async def track(self, operation: Awaitable[Result]) -> Result: ...
+    def report_error(self, error: BaseException) -> None: ...
+    def evict(self) -> None: ...
+    def release(self) -> object: ...
+    def close(self) -> None: ...
+    def end(self) -> object: ...
     def released_error(self) -> ConnectionReleased: ...
+    async def __aexit__(self, kind: Any, error: Any, traceback: Any) -> None: ...
 
 
-class Proxy:
+class Proxy(Generic[Target]):
     """Forwards to one of the driver's objects for as long as the lease lasts.
 
     A driver subclasses `Handle` or `Dependent` to replace single methods. `Proxies` adds a
-    forwarding method for each of the rest.
+    forwarding method for each of the rest. The names here start with an underscore so that they
+    cannot hide one of the driver's, and are meant for those subclasses.
     """
 
     __slots__ = ("_lease", "__weakref__")
@@ -44,35 +53,23 @@ class Proxy:
     _lease: LeaseView
     _proxies: ClassVar[Proxies]
 
-    def _peek(self) -> Any:
+    @abstractmethod
+    def _peek(self) -> Target:
         """The real object, or `ConnectionReleased`."""
-        raise NotImplementedError
 
-    def _use(self) -> Any:
-        """The same, for a call that may change the session."""
+    @abstractmethod
+    def _guard(self, result: Any) -> Any:
+        """Keep `result` from giving a way to the connection that outlasts the lease."""
+
+    def _use(self) -> Target:
+        """`_peek`, for a call that may change the session."""
         target = self._peek()
         self._lease.used = True
         return target
 
-    def _guard(self, result: Any) -> Any:
-        """Keep `result` from giving a way to the connection that outlasts the lease."""
-        raise NotImplementedError
-
     async def _track(self, operation: Awaitable[Any]) -> Any:
-        """Await one of the driver's operations, unless the lease has ended meanwhile."""
-        lease = self._lease
-        if lease.conn is None:
-            if isinstance(operation, Coroutine):
-                operation.close()
-            raise lease.released_error()
-        lease.in_flight += 1
-        try:
-            return self._guard(await operation)
-        except BaseException as error:
-            lease.saw(error)
-            raise
-        finally:
-            lease.in_flight -= 1
+        """Await one of the driver's operations, and guard its result."""
+        return self._guard(await self._lease.track(operation))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -93,13 +90,13 @@ class Proxy:
         return f"<{state} {type(self).__name__} at {id(self):#x}>"
 
 
-class Handle(Proxy):
+class Handle(Proxy[Target]):
     """A borrower's stand-in for the connection."""
 
     __slots__ = ()
 
-    def _peek(self) -> Any:
-        conn = self._lease.conn
+    def _peek(self) -> Target:
+        conn: Target | None = self._lease.conn
         if conn is None:
             raise self._lease.released_error()
         return conn
@@ -117,19 +114,19 @@ class Handle(Proxy):
         return dependent
 
     async def close(self, *, timeout: float | None = None) -> None:
-        """Give the connection back to its pool."""
-        self._lease.release()
+        """Give the connection back to its pool, or close it if a statement is running."""
+        self._lease.close()
 
 
-class Dependent(Proxy):
+class Dependent(Proxy[Target]):
     """A cursor, statement, transaction or the like, taken from a handle."""
 
     __slots__ = ("_target", "_handle")
 
-    _target: Any
-    _handle: Handle  # so that the handle does not count as dropped while this is in use
+    _target: Target
+    _handle: Handle[Any]  # so that the handle does not count as dropped while this is in use
 
-    def _peek(self) -> Any:
+    def _peek(self) -> Target:
         if self._lease.conn is None:
             raise self._lease.released_error()
         return self._target
@@ -137,33 +134,43 @@ class Dependent(Proxy):
     def _guard(self, result: Any) -> Any:
         return self if result is self._target else self._handle._guard(result)
 
+    def __repr__(self) -> str:
+        return super().__repr__() if self._lease.conn is None else repr(self._target)
+
+
+def lease_of(handle: Proxy[Any]) -> LeaseView:
+    """The lease that a handle, or something taken from one, belongs to."""
+    return handle._lease
+
 
 # Plain assignment would be forwarded to the driver's object.
-bind: Callable[[Proxy, LeaseView], None] = vars(Proxy)["_lease"].__set__
+bind: Callable[[Proxy[Any], LeaseView], None] = vars(Proxy)["_lease"].__set__
 _set_target = vars(Dependent)["_target"].__set__
 _set_handle = vars(Dependent)["_handle"].__set__
 
 
-class Proxies(dict[type, "type[Dependent] | None"]):
+class Proxies(dict[type, "type[Dependent[Any]] | None"]):
     """One driver's proxy classes, each built when its type is first met."""
 
-    def __init__(self, handle: type[Handle], dependents: Mapping[type, type[Dependent]]) -> None:
+    def __init__(
+        self, handle: type[Handle[Any]], dependents: Mapping[type, type[Dependent[Any]]]
+    ) -> None:
         self._handle_base = handle
         self._dependent_bases = dependents
-        self._handles: dict[type, type[Handle]] = {}
+        self._handles: dict[type, type[Handle[Any]]] = {}
 
-    def handle_type(self, conn_type: type) -> type[Handle]:
+    def handle_type(self, conn_type: type) -> type[Handle[Any]]:
         if conn_type not in self._handles:
             self._handles[conn_type] = self._build(self._handle_base, conn_type)
         return self._handles[conn_type]
 
-    def __missing__(self, kind: type) -> type[Dependent] | None:
+    def __missing__(self, kind: type) -> type[Dependent[Any]] | None:
         bases = (base for live, base in self._dependent_bases.items() if issubclass(kind, live))
         base = next(bases, None)
         self[kind] = built = None if base is None else self._build(base, kind)
         return built
 
-    def _build(self, base: type[Proxy], kind: type) -> Any:
+    def _build(self, base: type[Proxy[Any]], kind: type) -> Any:
         members: dict[str, Any] = {}
         for name in dir(kind):
             method = inspect.getattr_static(kind, name, None)
@@ -194,32 +201,32 @@ class Proxies(dict[type, "type[Dependent] | None"]):
 
 # Methods are looked up at each call, so that instrumentation patched in later is seen.
 def _forward_coroutine(name: str) -> Callable[..., Any]:
-    async def method(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
-        return await self._track(getattr(self._use(), name)(*args, **kwargs))
+    async def method(self: Proxy[Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._guard(await self._lease.track(getattr(self._peek(), name)(*args, **kwargs)))
 
     return method
 
 
 def _forward_call(name: str) -> Callable[..., Any]:
-    def method(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Proxy[Any], /, *args: Any, **kwargs: Any) -> Any:
         call = getattr(self._use(), name)
         try:
             result = call(*args, **kwargs)
         except Exception as error:
-            self._lease.saw(error)
+            self._lease.report_error(error)
             raise
         return self._track(result) if type(result) is CoroutineType else self._guard(result)
 
     return method
 
 
-def _forward_await(self: Proxy) -> Generator[Any, None, Any]:
+def _forward_await(self: Proxy[Any]) -> Generator[Any, None, Any]:
     return self._track(self._use()).__await__()
 
 
-def _close_now(self: Handle) -> Awaitable[None]:
+def _close_now(self: Handle[Any]) -> Awaitable[None]:
     """`close` for a connection whose own is synchronous: it works awaited or not."""
-    self._lease.release()
+    self._lease.close()
     done = asyncio.get_running_loop().create_future()
     done.set_result(None)
     return done

@@ -67,7 +67,7 @@ class PoolStats:
     deadlocks: int
     rejections: int  # turned away by max_waiters
     request_time: float  # spent by the requests that got a connection
-    wait_time: float  # spent in line, whatever the outcome
+    wait_time: float  # spent in the queue, whatever the outcome
     checkout_time: float  # of the leases that have ended
 
     connects: int
@@ -97,7 +97,7 @@ class PoolStats:
 
     @property
     def average_wait_time(self) -> float:
-        """Mean time in line, among the requests that had to wait."""
+        """Mean time in the queue, among the requests that had to wait."""
         return _mean(self.wait_time, self.had_to_wait - self.waiting)
 
     @property

@@ -1,125 +1,136 @@
-"""Cleaning a returned connection, off the borrower's path."""
+"""Rolling back and resetting a returned connection."""
 
 from __future__ import annotations
 
 import asyncio
 import functools
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from asyncpool.base.connector import Connector
 from asyncpool.base.stats import CloseReason
-from asyncpool.core.bag.entry import Entry, Loan
-from asyncpool.core.diagnosis import borrowed_at
-from asyncpool.core.lifecycle import Upkeep
-from asyncpool.core.state import Runtime
+from asyncpool.core.bag.entry import Entry
+from asyncpool.core.lifecycle import Lifecycle
+from asyncpool.core.state import State
+
+if TYPE_CHECKING:
+    from asyncpool.core.lease import Lease
 
 _IN_FLIGHT_POLL = 0.005
 
 
-class Cleaning:
-    """The awaited rollback and reset of one connection."""
+class Cleanup:
+    """The rollback and reset of one connection, running in the background."""
 
-    def __init__(self, entry: Entry, loan: Loan, *, audit: bool) -> None:
+    def __init__(self, entry: Entry, *, audit: bool) -> None:
         self.entry = entry
-        self.loan = loan
         # With `audit`, an open transaction counts as lost work until the driver says otherwise.
         self.lost_work = audit
-        self.when_done: list[Callable[[Cleaning], None]] = []
+        self.when_done: list[Callable[[], object]] = []
+
+    async def wait(self, limit: float | None = None) -> None:
+        """Wait for the end, or for `limit` seconds."""
+        done = asyncio.get_running_loop().create_future()
+        self.when_done.append(lambda: done.set_result(None))
+        await asyncio.wait([done], timeout=limit)
 
     def finish(self) -> None:
         for callback in self.when_done:
-            callback(self)
+            callback()
 
 
-class Recycler:
-    """Makes a used connection fit for the next borrower, or has it closed."""
+class Cleaner:
+    """Makes a used connection fit for the next borrower."""
 
-    def __init__(self, runtime: Runtime, upkeep: Upkeep) -> None:
-        self._runtime = runtime
-        self._upkeep = upkeep
+    def __init__(self, state: State, lifecycle: Lifecycle) -> None:
+        self._state = state
+        self._lifecycle = lifecycle
+        self._can_defer = type(state.connector).flush is not Connector.flush
+        #: Whether a reset may have been left for later, with no flush on its way.
+        self.needs_flush = False
+        self._is_flush_due = False
 
-    def count_use(self, entry: Entry) -> None:
-        config = self._runtime.config
-        entry.uses += 1
-        if config.max_uses is not None and entry.uses >= config.max_uses:
-            entry.retire_for = entry.retire_for or CloseReason.MAX_USES
-
-    def reset_at_once(self, entry: Entry, loan: Loan, now: float) -> bool:
+    def reset_at_once(self, entry: Entry, now: float) -> bool:
         """Have the connector clean a used connection without waiting, if it can."""
-        runtime = self._runtime
-        if loan.in_flight:
-            return False
-        if entry.retire_for is not None:
+        state = self._state
+        if entry.close_reason is not None:
             # It is about to be closed, but closing could cut short a cancel that is under way.
-            return entry.retire_for in (CloseReason.BROKEN, CloseReason.INTERRUPTED)
-        mode = runtime.config.reset
+            return entry.close_reason in (CloseReason.BROKEN, CloseReason.INTERRUPTED)
+        mode = state.config.reset
         try:
-            if callable(mode) or not runtime.connector.try_reset(entry.conn, mode == "session"):
+            if callable(mode) or not state.connector.try_reset(entry.conn, mode == "session"):
                 return False
         except Exception as error:
-            runtime.events.warn("try_reset", "the connector's try_reset raised", error=error)
+            state.events.warn("try_reset", "the connector's try_reset raised", error=error)
             return False
-        runtime.counters.quick_resets += 1
-        runtime.mark_alive(entry, now)
+        self.needs_flush = self._can_defer
+        state.counters.quick_resets += 1
+        state.mark_alive(entry, now)
         return True
 
-    def recycle(
-        self, entry: Entry, loan: Loan, now: float, *, is_clean: bool, audit: bool
-    ) -> Cleaning | None:
-        """Take over a returned entry. Returns the work still going on, if there is any."""
-        runtime = self._runtime
-        config = runtime.config
-        if is_clean:
-            self._upkeep.restock(entry, now)
-            return None
+    def flush_soon(self) -> None:
+        """Have deferred resets sent if the pool falls quiet.
 
-        cleaning = Cleaning(entry, loan, audit=audit)
-        runtime.bag.reserve(entry, runtime.bag.resetting, now)
-        runtime.bag.remember(entry)
-        if loan.in_flight:
-            loan.settling = entry
-        work, cleaned = self._clean(cleaning), functools.partial(self._cleaned, cleaning)
-        runtime.start_chore(entry, "reset", work, config.cleanup_timeout, cleaned, cleaning.finish)
-        return cleaning
+        The loop may be about to stop, as between the jobs of a task queue. A callback still runs
+        before that, while a timer would leave the last borrower's locks held until the next job.
+        """
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            self._state.clock.call_soon(self._flush)
 
-    def warn_of_lost_work(self, cleaning: Cleaning) -> None:
-        if cleaning.lost_work:
-            place = borrowed_at(cleaning.loan)
-            self._runtime.events.warn(
-                ("uncommitted", place),
-                "rolled back uncommitted writes on the connection borrowed at %s",
-                place,
-            )
+    def _flush(self) -> None:
+        state, self._is_flush_due = self._state, False
+        for lease in state.bag.lent.values():
+            if lease.in_flight:
+                return
+        self.needs_flush = False
+        try:
+            for entry in state.bag.idle.values():
+                state.connector.flush(entry.conn)
+        except Exception as error:
+            state.events.warn("flush", "the connector's flush raised", error=error)
 
-    async def _clean(self, cleaning: Cleaning) -> None:
-        runtime, entry = self._runtime, cleaning.entry
-        connector, conn = runtime.connector, entry.conn
+    def start(self, entry: Entry, lease: Lease[Any], now: float, *, audit: bool) -> Cleanup:
+        """Roll back and reset in the background. `audit` first asks if that loses work."""
+        state = self._state
+        cleanup = Cleanup(entry, audit=audit)
+        state.bag.reserve(entry, state.bag.resetting, now)
+        state.bag.remember(entry)
+        work, done = self._clean(cleanup, lease), functools.partial(self._cleaned, cleanup, lease)
+        state.start_job(entry, "reset", work, state.config.cleanup_timeout, done, cleanup.finish)
+        return cleanup
+
+    async def _clean(self, cleanup: Cleanup, lease: Lease[Any]) -> None:
+        state, entry = self._state, cleanup.entry
+        connector, conn = state.connector, entry.conn
         # Another task may still be inside a call that it began before the release.
-        while cleaning.loan.in_flight:
+        while lease.in_flight:
             await asyncio.sleep(_IN_FLIGHT_POLL)
-        cleaning.loan.settling = None
-        if cleaning.lost_work:
-            cleaning.lost_work = await connector.has_uncommitted_writes(conn)
+        if cleanup.lost_work:
+            cleanup.lost_work = await connector.has_uncommitted_writes(conn)
         await connector.rollback(conn)
-        mode = runtime.config.reset
-        if entry.retire_for is None:
+        mode = state.config.reset
+        if entry.close_reason is None:
             if callable(mode):
                 await mode(conn)
                 if connector.in_transaction(conn):
                     raise RuntimeError("the reset hook left a transaction open")
             elif mode == "session":
                 await connector.reset(conn)
-            runtime.counters.awaited_resets += 1
+            state.counters.awaited_resets += 1
 
-    def _cleaned(self, cleaning: Cleaning, entry: Entry, error: BaseException | None) -> None:
-        runtime = self._runtime
-        now = runtime.clock.now()
+    def _cleaned(
+        self, cleanup: Cleanup, lease: Lease[Any], entry: Entry, error: BaseException | None
+    ) -> None:
+        state = self._state
+        now = state.clock.now()
         if error is None:
-            runtime.mark_alive(entry, now)
+            state.mark_alive(entry, now)
         else:
-            if entry.retire_for is None:
+            if entry.close_reason is None:
                 message = "closing the connection borrowed at %s, as it could not be reset"
-                runtime.warn_of_failure("reset", message, error, borrowed_at(cleaning.loan))
-                entry.retire_for = CloseReason.RESET_FAILED
-            self._upkeep.react(entry, error)
-        self._upkeep.restock(entry, now)
-        cleaning.finish()
+                state.warn_of_failure("reset", message, error, lease.borrowed_at)
+            self._lifecycle.retire_when_free(entry, CloseReason.RESET_FAILED)
+            self._lifecycle.report_error(entry, error)
+        self._lifecycle.make_available(entry, now)
+        cleanup.finish()

@@ -9,75 +9,79 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncpool.base.events import describe, text_of
 from asyncpool.base.stats import Holder
-from asyncpool.core.bag.entry import Loan
-from asyncpool.core.state import Runtime
+from asyncpool.core.state import State, ask
+
+if TYPE_CHECKING:
+    from asyncpool.core.lease import Lease
 
 _GROUPS_SHOWN = 5
 _SUMMARY_LIFE = 0.1
-_PLUMBING = frozenset(
+_LIBRARIES = frozenset(
     {"asyncpool", "asyncpg", "aiosqlite", "psycopg", "asyncmy", "sqlalchemy", "anyio"}
     | sys.stdlib_module_names
 )
 _AWAITABLE_WRAPPERS = ("coroutine_wrapper", "async_generator_asend", "async_generator_athrow")
 
 
-def borrowed_at(loan: Loan) -> str:
-    lines = (line for start, end, line in loan.code.co_lines() if start <= loan.offset < end)
-    return _place(loan.code, next(lines, None))
+def place_of(code: CodeType, line: int | None) -> str:
+    return f"{os.path.basename(code.co_filename)}:{line or code.co_firstlineno}"
 
 
-def holder_of(runtime: Runtime, loan: Loan) -> Holder:
-    task = loan.task
+def holder_of(state: State, lease: Lease[Any]) -> Holder:
+    task = lease.task
+    if isinstance(task, str | None):
+        name, awaiting = task or "", None
+    else:
+        name, awaiting = task.get_name(), None if task.done() else _awaiting(task)
     return Holder(
-        held_for=runtime.clock.now() - loan.since,
-        in_transaction=runtime.in_transaction(loan.conn),
-        label=None if loan.label is None else text_of(loan.label),
-        task="" if task is None else task.get_name(),
-        borrowed_at=borrowed_at(loan),
-        awaiting=None if task is None or task.done() else _awaiting(task),
+        held_for=state.clock.now() - lease.since,
+        in_transaction=ask(state.connector.in_transaction, lease.conn),
+        label=None if lease.label is None else text_of(lease.label),
+        task=name,
+        borrowed_at=lease.borrowed_at,
+        awaiting=awaiting,
     )
 
 
-def holders_of(runtime: Runtime) -> list[Holder]:
+def holders_of(state: State) -> list[Holder]:
     """Every lease that is out, the longest held first."""
-    loans = sorted(runtime.bag.loans(), key=lambda loan: loan.since)
-    return [holder_of(runtime, loan) for loan in loans]
+    return [holder_of(state, lease) for lease in list(state.bag.lent.values())]
 
 
 class Explainer:
-    """Describes a pool's plight in a few lines."""
+    """Describes in a few lines why a pool is stuck."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, state: State) -> None:
+        self._state = state
         self._summary = ""
         self._summary_key: object = None
 
     def explain(self, headline: str) -> str:
-        runtime, bag = self._runtime, self._runtime.bag
-        counts = f"{bag.in_use} in use, {len(bag.idle)} idle"
+        state, bag = self._state, self._state.bag
+        counts = f"{len(bag.lent)} in use, {len(bag.idle)} idle"
         for purpose in ("connecting", "checking", "resetting", "closing"):
             if count := len(getattr(bag, purpose)):
                 counts += f", {count} {purpose}"
         text = (
-            f"{runtime.config.name}: {headline} "
-            f"({counts}, {len(bag.waiters)} waiting, max_size {runtime.config.max_size})"
+            f"{state.config.name}: {headline} "
+            f"({counts}, {len(bag.waiters)} waiting, max_size {state.config.max_size})"
         )
-        if runtime.connect_error is not None:
-            text += f"\n  last connect error: {describe(runtime.connect_error)}"
+        if state.connect_error is not None:
+            text += f"\n  last connect error: {describe(state.connect_error)}"
         return text + self._holders()
 
     def cause(self) -> str:
         """The main reason why there is no connection to give."""
-        runtime, bag = self._runtime, self._runtime.bag
+        state, bag = self._state, self._state.bag
         if bag.paused:
             return "the pool is suspended"
-        if bag.in_use >= runtime.config.max_size:
+        if len(bag.lent) >= state.config.max_size:
             return "all connections are busy"
-        if runtime.connect_error is not None:
+        if state.connect_error is not None:
             return "cannot connect to the database"
         if bag.connecting or bag.checking:
             return "the database has not answered yet"
@@ -85,11 +89,11 @@ class Explainer:
 
     def _holders(self) -> str:
         # Thousands of waiters can time out together, and one look at the holders does for all.
-        runtime, counters = self._runtime, self._runtime.counters
+        state, counters = self._state, self._state.counters
         leases = counters.cache_hits + counters.shared_hits + counters.handoffs
-        key = (leases, runtime.bag.in_use, runtime.clock.now() // _SUMMARY_LIFE)
+        key = (leases, len(state.bag.lent), state.clock.now() // _SUMMARY_LIFE)
         if key != self._summary_key:
-            self._summary, self._summary_key = _summarize(holders_of(runtime)), key
+            self._summary, self._summary_key = _summarize(holders_of(state)), key
         return self._summary
 
 
@@ -117,12 +121,12 @@ def _awaiting(task: Any) -> str:
     if not frames:
         return "an unknown place"
     frame = min(reversed(frames), key=_distance_from_application)
-    return _place(frame.f_code, frame.f_lineno)
+    return place_of(frame.f_code, frame.f_lineno)
 
 
 def _distance_from_application(frame: FrameType) -> int:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    if package in _PLUMBING:
+    if package in _LIBRARIES:
         return 2
     # An application can be installed too, so libraries are a second choice, not ruled out.
     return int(f"-packages{os.sep}" in frame.f_code.co_filename)
@@ -145,7 +149,3 @@ def _frames(awaitable: object) -> Iterator[FrameType]:
             return
         if frame is not None:
             yield frame
-
-
-def _place(code: CodeType, line: int | None) -> str:
-    return f"{os.path.basename(code.co_filename)}:{line or code.co_firstlineno}"

@@ -6,19 +6,19 @@ import logging
 import random
 from collections.abc import Callable
 
-from asyncpool.base.clock import NEVER, Alarm
+from asyncpool.base.clock import NEVER, Timer
 from asyncpool.base.errors import PoolError
 from asyncpool.base.events import describe
 from asyncpool.base.stats import CloseReason
 from asyncpool.core.bag.entry import Entry
-from asyncpool.core.lifecycle import Upkeep
-from asyncpool.core.state import Runtime
+from asyncpool.core.lifecycle import Lifecycle
+from asyncpool.core.state import State
 
 # Connects in flight start few, so that a spike is served by the connections already there, and
 # grow by one with each that succeeds while demand lasts.
 _FIRST_WINDOW, _WIDEST_WINDOW = 2, 8
 # After this long, work in progress no longer counts as a connection on its way.
-_PING_PATIENCE, _CONNECT_PATIENCE = 0.1, 0.5
+_PING_LATE_AFTER, _CONNECT_LATE_AFTER = 0.1, 0.5
 # Pauses between failed connects. The first is also the longest while anyone waits.
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.3, 10.0
 # Most leases are over sooner than this, and then need no spare in their place.
@@ -28,79 +28,75 @@ _TOP_UP_DELAY = 0.02
 class Filler:
     """Decides, after every change, what the pool should be doing to get connections."""
 
-    def __init__(self, runtime: Runtime, upkeep: Upkeep) -> None:
-        self._runtime = runtime
-        self._bag = runtime.bag
-        self._upkeep = upkeep
-        self.alarm = Alarm(runtime.clock, runtime.changed)
-        # open() and health() want proof of a connection. Each says here whether it has its answer.
+    def __init__(self, state: State, lifecycle: Lifecycle) -> None:
+        self._state = state
+        self._bag = state.bag
+        self._lifecycle = lifecycle
+        self.timer = Timer(state.clock, state.changed)
+        # open() and health() want a working connection. Each says here whether it has its answer.
         self.probes: list[Callable[[], bool]] = []
         self.failures = 0  # since the last connect that worked
         self._window = 1
         self._failed_at = 0.0
         self._backoff_jitter = 1.0
-        self._connect_patience = _CONNECT_PATIENCE
-
-    @property
-    def room(self) -> int:
-        return self._runtime.config.max_size - len(self._bag.entries)
+        self._connect_late_after = _CONNECT_LATE_AFTER
 
     def top_up_soon(self, now: float) -> None:
-        if len(self._bag.idle) < self._runtime.config.min_idle:
-            self.alarm.ring_by(now + _TOP_UP_DELAY)
+        if len(self._bag.idle) < self._state.config.min_idle:
+            self.timer.fire_by(now + _TOP_UP_DELAY)
 
-    def balance(self, turned_away: int = 0) -> None:
+    def balance(self, rejected: int = 0) -> None:
         """Start whatever pings and connects are called for now."""
-        bag, config = self._bag, self._runtime.config
-        if bag.paused or self._runtime.stopping:
+        bag, config = self._bag, self._state.config
+        if bag.paused or self._state.stopping:
             return
-        now = self._runtime.clock.now()
+        now = self._state.clock.now()
         probing = not all(answered() for answered in self.probes)
-        demand = len(bag.waiters) + probing + turned_away
+        demand = len(bag.waiters) + probing + rejected
         if demand:
-            while bag.idle and demand > self._prompt(bag.checking, _PING_PATIENCE, now):
-                self._upkeep.check(bag.next_to_check())
-        if self.room == 0 and len(bag.connecting) > 1:
+            while bag.idle and demand > self._on_time(bag.checking, _PING_LATE_AFTER, now):
+                self._lifecycle.check(bag.next_to_check())
+        if self._state.room == 0 and len(bag.connecting) > 1:
             # A borrower who finds no room does not call here, so keep looking for one.
-            self.alarm.ring_by(now + _CONNECT_PATIENCE)
+            self.timer.fire_by(now + _CONNECT_LATE_AFTER)
             if demand:
                 self._give_up_stuck_connect(now)
-        if self.room <= 0:
+        if self._state.room <= 0:
             return
 
         wanted = max(
             demand + config.min_idle - bag.spare,
-            config.min_total - bag.spare - bag.in_use,
+            config.min_total - bag.spare - len(bag.lent),
         )
         if demand:
-            coming = self._prompt(bag.checking, _PING_PATIENCE, now)
-            coming += self._prompt(bag.resetting, _PING_PATIENCE, now)
+            coming = self._on_time(bag.checking, _PING_LATE_AFTER, now)
+            coming += self._on_time(bag.resetting, _PING_LATE_AFTER, now)
             wanted = max(wanted, demand - coming)
         if wanted <= 0:
             self._window = min(self._window, _FIRST_WINDOW)
         elif now < (retry_at := self._retry_at(urgent=demand > 0)):
-            self.alarm.ring_by(retry_at)
+            self.timer.fire_by(retry_at)
         else:
-            under_way = self._prompt(bag.connecting, self._connect_patience, now)
-            for _ in range(min(min(wanted, self._window) - under_way, self.room)):
+            under_way = self._on_time(bag.connecting, self._connect_late_after, now)
+            for _ in range(min(min(wanted, self._window) - under_way, self._state.room)):
                 self._start_connect(now)
-                self.alarm.ring_by(now + self._connect_patience)
+                self.timer.fire_by(now + self._connect_late_after)
 
     def _give_up_stuck_connect(self, now: float) -> None:
         """Free a slot for a fresh attempt when all are late. The older ones may only be slow."""
         connecting = self._bag.connecting
-        all_late = not self._prompt(connecting, self._connect_patience, now)
+        all_late = not self._on_time(connecting, self._connect_late_after, now)
         if all_late and all(entry.conn is None for entry in connecting):
-            self._upkeep.retire(next(reversed(connecting)), CloseReason.INTERRUPTED)
+            self._lifecycle.retire(next(reversed(connecting)), CloseReason.INTERRUPTED)
 
-    def _prompt(self, work: dict[Entry, float], patience: float, now: float) -> int:
+    def _on_time(self, work: dict[Entry, float], late_after: float, now: float) -> int:
         """Count the work that is not yet late, and look again when some of it is."""
         count, late_at = 0, NEVER
         for began in reversed(work.values()):
-            if began + patience <= now:
+            if began + late_after <= now:
                 break
-            count, late_at = count + 1, began + patience
-        self.alarm.ring_by(late_at)
+            count, late_at = count + 1, began + late_after
+        self.timer.fire_by(late_at)
         return count
 
     def _retry_at(self, *, urgent: bool) -> float:
@@ -111,24 +107,24 @@ class Filler:
         return self._failed_at + pause * self._backoff_jitter
 
     def _start_connect(self, now: float) -> None:
-        runtime = self._runtime
-        entry = Entry(runtime.generation, now)
+        state = self._state
+        entry = Entry(state.generation, now)
         self._bag.reserve(entry, self._bag.connecting, now)
-        limit = runtime.config.connect_timeout
+        limit = state.config.connect_timeout
         try:
-            limit = limit and limit * runtime.connector.host_count()
+            limit = limit and limit * state.connector.host_count()
         except Exception as error:
-            runtime.events.warn("host_count", "the connector's host_count raised", error=error)
-        runtime.start_chore(entry, "connect", self._connect(entry), limit, self._connected)
+            state.events.warn("host_count", "the connector's host_count raised", error=error)
+        state.start_job(entry, "connect", self._connect(entry), limit, self._connected)
 
     async def _connect(self, entry: Entry) -> None:
-        connector, config = self._runtime.connector, self._runtime.config
+        connector, config = self._state.connector, self._state.config
         conn = await connector.connect(**await config.connect_arguments())
         if conn is None:
             raise PoolError(f"{type(connector).__name__}.connect returned None")
         if entry not in self._bag.connecting:
             # The attempt was given up, but ignored its cancellation.
-            await self._upkeep.close_stray(conn)
+            await self._lifecycle.close_unwanted(conn)
             return
         entry.conn = conn
         entry.handle_type = connector.proxies.handle_type(type(conn))
@@ -141,36 +137,36 @@ class Filler:
             await connector.ping(conn)  # so that a mistake in it shows at once
 
     def _connected(self, entry: Entry, error: BaseException | None) -> None:
-        runtime = self._runtime
-        now = runtime.clock.now()
+        state = self._state
+        now = state.clock.now()
         if error is not None:
-            self._upkeep.retire(entry, CloseReason.INIT_FAILED)
+            self._lifecycle.retire(entry, CloseReason.INIT_FAILED)
             self._note_failure(error, now)
             return
         if self.failures:
-            runtime.events.log(logging.INFO, "connected after %d failed attempts", self.failures)
-        took = now - entry.born
+            state.events.log(logging.INFO, "connected after %d failed attempts", self.failures)
+        took = now - entry.created_at
         self.failures = 0
-        runtime.connect_error = runtime.connect_traceback = None
+        state.connect_error = state.connect_traceback = None
         self._window = min(self._window + 1, _WIDEST_WINDOW)
-        self._connect_patience = max(_CONNECT_PATIENCE, 2 * took)
-        runtime.proofs += 1
-        runtime.counters.connects += 1
-        runtime.counters.connect_time += took
-        entry.born = entry.idle_since = now
-        runtime.mark_alive(entry, now)
-        self._upkeep.restock(entry, now)
-        runtime.events.emit("on_connect", took)
+        self._connect_late_after = max(_CONNECT_LATE_AFTER, 2 * took)
+        state.successes += 1
+        state.counters.connects += 1
+        state.counters.connect_time += took
+        entry.created_at = entry.idle_since = now
+        state.mark_alive(entry, now)
+        self._lifecycle.make_available(entry, now)
+        state.events.emit("on_connect", took)
 
     def _note_failure(self, error: BaseException, now: float) -> None:
-        runtime = self._runtime
+        state = self._state
         self.failures += 1
         self._window = 1
         self._failed_at = now
         self._backoff_jitter = random.uniform(0.6, 1)
-        runtime.connect_error, runtime.connect_traceback = error, error.__traceback__
-        runtime.counters.connect_failures += 1
+        state.connect_error, state.connect_traceback = error, error.__traceback__
+        state.counters.connect_failures += 1
         # A failure that open() is about to raise needs no second report.
-        if isinstance(error, Exception) and (runtime.proofs or runtime.config.open_timeout != 0):
-            runtime.events.warn("connect", "cannot connect, will retry: %s", describe(error))
-        runtime.events.emit("on_connect_error", error)
+        if isinstance(error, Exception) and (state.successes or state.config.open_timeout != 0):
+            state.events.warn("connect", "cannot connect, will retry: %s", describe(error))
+        state.events.emit("on_connect_error", error)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextvars import Context
 from typing import Any
 
@@ -15,7 +16,7 @@ _SLICES = 4
 _CANCEL_AGAIN_AFTER = 1.0
 
 
-class Chore:
+class Job:
     """Runs `work`, then calls `done` exactly once, with None or with what went wrong.
 
     At the deadline it reports at once, so work that ignores cancellation holds nothing up.
@@ -86,3 +87,30 @@ class Chore:
         self._stop()
         if done is not None:
             done(error)
+
+
+class ShutdownHook:
+    """Awaits `work` when the running loop shuts down, unless it is removed first.
+
+    `asyncio.run` closes async generators after it has cancelled every task and seen them finish,
+    so this is one of those.
+    """
+
+    def __init__(self, work: Callable[[], Awaitable[object]]) -> None:
+        self._generator: Any = self._wait(work)
+        self._step()
+
+    def remove(self) -> None:
+        if not self._generator.ag_running:
+            self._step()
+
+    def _step(self) -> None:
+        with contextlib.suppress(StopIteration, StopAsyncIteration):
+            self._generator.asend(None).send(None)
+
+    @staticmethod
+    async def _wait(work: Callable[[], Awaitable[object]]) -> AsyncGenerator[None, None]:
+        try:
+            yield
+        except GeneratorExit:
+            await work()

@@ -3,109 +3,134 @@
 from __future__ import annotations
 
 import asyncio
-import logging
-import time
 import weakref
-from asyncio import current_task
-from collections.abc import Awaitable, Callable, Generator
-from threading import get_ident
-from types import FrameType, TracebackType
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from types import CodeType, FrameType, TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from asyncpool.base.connector import Conn
 from asyncpool.base.errors import ConnectionReleased, PoolError, UncommittedWork
 from asyncpool.base.handle import bind
 from asyncpool.base.stats import CloseReason
-from asyncpool.core.bag.entry import Loan
-from asyncpool.core.cleanup import Cleaning
-from asyncpool.core.diagnosis import borrowed_at, holder_of
-from asyncpool.core.engine import Engine
+from asyncpool.core.bag.entry import Entry
+from asyncpool.core.cleanup import Cleanup
+from asyncpool.core.diagnosis import place_of
+from asyncpool.core.lender import Lender
 
 Result = TypeVar("Result")
 
+# A lease that failed waits this long for its rollback. On a working network its locks are then
+# free when the block ends, even if the loop stops there; on a silent one the delay is short.
+_CLEANUP_WAIT = 0.2
 _ADVICE = (
     "Whatever outlives that block (a child task, a stream, a background job) must borrow its own "
     "with `async with pool.acquire()`"
 )
 
 
-class Lease(Loan, Generic[Conn]):
+class Lease(Generic[Conn]):
     """What `Pool.acquire` returns: use it in `async with`, or await it and release by hand."""
 
-    __slots__ = ("engine", "timeout", "advice", "_handle_watch", "_lost_transaction")
+    __slots__ = (
+        *("_lender", "timeout", "label", "advice", "_code", "_offset", "is_scoped"),
+        *("task", "asked_at", "since", "entry", "conn", "used", "in_flight", "is_reported"),
+        *("_has_failed", "_cleanup", "revoked_for", "_lost_transaction", "_handle_watch"),
+        *("future", "deadline", "timer"),
+    )
 
-    engine: Engine
+    _lender: Lender
     timeout: float | None
-    #: If set, this ends the error that the handle raises once it is released.
-    advice: str
+    label: object
+    advice: str  # ends the error that the handle raises once it is released
+    _code: CodeType  # with `_offset`, where it was borrowed; the line is worked out on demand
+    _offset: int
+    is_scoped: bool  # in an `async with`, so its own task is sure to be the one that returns it
+
+    task: Any  # None until it asks; its name alone, once the task is found to have finished
+    asked_at: float | None  # set only if it had to wait
+    since: float  # when it asked, and later when it was served
+    entry: Entry | None
+    conn: Any  # the entry's connection; None makes every proxy of this lease raise
+    used: bool
+    in_flight: int
+    is_reported: bool  # as a possible leak
+    _has_failed: bool  # a call on the connection raised
+    _cleanup: Cleanup | None  # set if it ended with calls in flight
+    revoked_for: str | None  # why the pool took the connection, if it did
+    _lost_transaction: bool  # set with `revoked_for`
     _handle_watch: object
-    _lost_transaction: bool  # set by `revoke`
+
+    # Set only while it waits.
+    future: asyncio.Future[None]
+    deadline: float
+    timer: asyncio.TimerHandle | None
 
     @classmethod
-    def new(cls, engine: Engine, timeout: float | None, label: object, caller: FrameType) -> Self:
-        """For the pool: this stands in for `__init__`, which CPython calls by a slower road."""
+    def new(cls, lender: Lender, timeout: float | None, label: object, caller: FrameType) -> Self:
+        """For the pool, in place of `__init__`, which CPython calls more slowly."""
         lease = cls()
-        lease.engine = engine
+        lease._lender = lender
         lease.timeout = timeout
         lease.label = label
-        lease.code = caller.f_code
-        lease.offset = caller.f_lasti
-        lease.scoped = True
-        lease.task = lease.entry = lease.conn = lease.ending = None
-        lease.used = lease.reported = False
+        lease.advice = _ADVICE
+        lease._code = caller.f_code
+        lease._offset = caller.f_lasti
+        lease.is_scoped = True
+        lease.task = lease.asked_at = lease.entry = lease.conn = None
+        lease._cleanup = lease.revoked_for = None
+        lease.used = lease.is_reported = lease._has_failed = False
         lease.in_flight = 0
         return lease
 
     def borrowed_by(self, caller: FrameType) -> Self:
         """For wrappers: report `caller`, not the wrapper, as the place that borrowed."""
-        self.code, self.offset = caller.f_code, caller.f_lasti
+        self._code, self._offset = caller.f_code, caller.f_lasti
         return self
 
+    @property
+    def borrowed_at(self) -> str:
+        """The place that borrowed, like `orders.py:41`."""
+        lines = (line for start, end, line in self._code.co_lines() if start <= self._offset < end)
+        return place_of(self._code, next(lines, None))
+
+    @property
+    def waited(self) -> float:
+        """How long it took to get the connection."""
+        return 0.0 if self.asked_at is None else self.since - self.asked_at
+
+    def time_left(self) -> float | None:
+        """What remains of the acquire timeout, or None if there is no limit."""
+        spent = self._lender.now() - self.since + self.waited
+        return self.timeout and max(self.timeout - spent, 0)
+
     def __await__(self) -> Generator[Any, None, Conn]:
-        self.scoped = False
+        self.is_scoped = False
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Conn:
-        engine = self.engine
+        lender = self._lender
         if self.task is not None:
             raise PoolError("each acquire() gives one lease; call it again for another")
-        read_clock = engine.clock.now
-        asked_at = read_clock()
-        # Together these show that the pool is open on this loop, for less than asking would cost.
-        task = current_task(engine.clock.loop) if get_ident() == engine.lending_thread else None
-        if task is None or time.time() - asked_at > engine.watchdog.skew_limit:
-            engine.require_open()
-            engine.watchdog.check_clock()
-            task, asked_at = current_task(), engine.clock.now()
-        self.task = task
-        self.since = asked_at
-        bag = engine.bag
-        if bag.waiters or bag.paused or not bag.borrow(self, asked_at):
-            engine.admission.admit(self, self.timeout)
-            if engine.housekeeper.has_overdue:
-                engine.housekeeper.alarm.ring_by(asked_at)
+        if not lender.borrow(self):
             try:
                 await self.future
             except BaseException:
                 # A cancelled waiter may have been served already. If so, it passes that on.
-                bag.handoff.leave(self)
+                lender.leave_queue(self)
                 self.release()
                 raise
             finally:
                 del self.future
         entry = self.entry
         if entry is None:
-            engine.require_open()
+            lender.require_open()
             raise self.released_error()
 
         handle: Any = entry.handle_type()
         bind(handle, self)
-        if not engine.plain_lending:
-            engine.filler.top_up_soon(self.since)
-            engine.events.emit("on_acquire", self.since - asked_at)
-            if engine.config.setup is not None:
-                await self._set_up(engine.config.setup, handle, asked_at)
-        if not self.scoped:
+        if lender.has_acquire_work and (setup := lender.report_acquire(self)) is not None:
+            await lender.run_setup(self, setup, handle)
+        if not self.is_scoped:
             self._handle_watch = weakref.ref(handle, self._handle_dropped)
         return handle  # type: ignore[no-any-return]
 
@@ -116,157 +141,130 @@ class Lease(Loan, Generic[Conn]):
         traceback: TracebackType | None,
     ) -> None:
         if kind is GeneratorExit:
-            self._release_from_anywhere()
+            self.end_from_any_thread()
         elif kind is None and self.used and self._has_open_transaction():
-            await self._release_and_audit()
-        else:
-            self._end()
+            await self._end_with_audit()
+        elif (cleanup := self.end()) is not None and (kind is not None or self._has_failed):
+            await cleanup.wait(_CLEANUP_WAIT)
 
-    def release(self) -> None:
-        """Give the connection back. Does nothing the second time."""
+    def release(self) -> Cleanup | None:
+        """Give the connection back, and log any writes that this loses. It may be called twice."""
         if self.entry is None:
-            return
-        self.engine.require_own_loop()
+            return None
+        self._lender.require_own_loop()
         self._handle_watch = None
-        cleaning = self._end(audit=self.used and self._has_open_transaction())
-        if cleaning is not None:
-            cleaning.when_done.append(self.engine.recycler.warn_of_lost_work)
+        audit = self.used and self._has_open_transaction()
+        cleanup = self.end(audit)
+        if cleanup is not None and audit:
+            self._lender.warn_of_lost_work(self, cleanup)
+        return cleanup
 
-    def _end(self, audit: bool = False) -> Cleaning | None:
-        """Kill the handle and update the books. This never awaits, so it cannot be cancelled."""
+    async def release_and_wait(self) -> None:
+        """`release`, with the short wait for the rollback that a block has after a failure."""
+        cleanup = self.release()
+        if cleanup is not None and (cleanup.lost_work or self._has_failed):
+            await cleanup.wait(_CLEANUP_WAIT)
+
+    def close(self) -> None:
+        """For handles: `release`, or stop a call that is running, as closing a connection does."""
+        if self.in_flight and self.entry is not None:
+            self._lender.require_own_loop()
+            self._lender.interrupt(self.entry)
+        self.release()
+
+    def end(self, audit: bool = False) -> Cleanup | None:
+        """Invalidate the handle and give the connection back, rolling back without a word.
+
+        This never awaits, so it cannot be cancelled. It returns any work that still goes on.
+        """
         entry = self.entry
         if entry is None:
             return None
-        engine = self.engine
-        entry.loan = self.entry = self.conn = None
-        read_clock = engine.clock.now
-        entry.idle_since = now = read_clock()
-        engine.counters.checkout_time += now - self.since
-        if not engine.plain_returns:
-            engine.recycler.count_use(entry)
-        is_clean = not self.used or (not audit and engine.recycler.reset_at_once(entry, self, now))
-        if is_clean and engine.plain_returns and not (self.reported or entry.retire_for):
-            if not engine.bag.requite(entry, now):
-                engine.changed()
-            return None
-        cleaning = engine.recycler.recycle(entry, self, now, is_clean=is_clean, audit=audit)
-        if self.reported or not engine.plain_returns:
-            self._report_end(now - self.since)
-        return cleaning
-
-    def _report_end(self, held: float) -> None:
-        events = self.engine.events
-        if self.reported:
-            message = "the connection borrowed at %s was no leak: it came back after %.1fs"
-            events.log(logging.WARNING, message, borrowed_at(self), held)
-        events.emit("on_release", held)
+        self.entry = self.conn = None
+        if not self.in_flight:
+            return self._lender.give_back(self, entry, audit)
+        self._cleanup = self._lender.give_back(self, entry, audit)
+        return self._cleanup
 
     def _has_open_transaction(self) -> bool:
         if self.conn is None:
-            return getattr(self, "_lost_transaction", False)
-        return self.engine.in_transaction(self.conn)
+            return self.revoked_for is not None and self._lost_transaction
+        return self._lender.in_transaction(self.conn)
 
-    async def _release_and_audit(self) -> None:
-        if self.ending is not None:
-            raise UncommittedWork(f"the open transaction was rolled back: {self.ending}")
-        cleaning = self._end(audit=True)
-        assert cleaning is not None
-        finished = asyncio.Event()
-        cleaning.when_done.append(lambda _: finished.set())
+    async def _end_with_audit(self) -> None:
+        if self.revoked_for is not None:
+            raise UncommittedWork(f"the open transaction was rolled back: {self.revoked_for}")
+        cleanup = self.end(audit=True)
+        assert cleanup is not None
         try:
-            await finished.wait()
+            await cleanup.wait()
         except BaseException:
-            cleaning.when_done.append(self.engine.recycler.warn_of_lost_work)
+            self._lender.warn_of_lost_work(self, cleanup)
             raise
-        if cleaning.lost_work:
+        if cleanup.lost_work:
             raise UncommittedWork(
-                f"the block at {borrowed_at(self)} ended with a transaction still open, so its "
+                f"the block at {self.borrowed_at} ended with a transaction still open, so its "
                 "writes were rolled back. Commit before leaving, or use pool.transaction()"
             )
 
-    async def call(self, operation: Callable[..., Awaitable[Result]], *args: Any) -> Result:
-        """Run one of the connector's operations on the connection, watched like a handle's."""
+    def call(self, operation: Callable[..., Awaitable[Result]], *args: Any) -> Awaitable[Result]:
+        """Run `operation(conn, *args)` on the driver's own connection, tracked like any call."""
         if self.conn is None:
             raise self.released_error()
+        return self.track(operation(self.conn, *args))
+
+    async def track(self, operation: Awaitable[Result]) -> Result:
+        """Await a call on the connection. Nothing is reset under it, and its error is acted on."""
+        if self.conn is None:
+            if isinstance(operation, Coroutine):
+                operation.close()
+            raise self.released_error()
         self.used = True
+        self.in_flight += 1
         try:
-            return await operation(self.conn, *args)
+            return await operation
         except BaseException as error:
-            self.saw(error)
+            self.report_error(error)
             raise
+        finally:
+            self.in_flight -= 1
 
-    def saw(self, error: BaseException) -> None:
+    def report_error(self, error: BaseException) -> None:
         """For handles: act on an error that the connection raised."""
+        self._has_failed = True
         # A call that outlasts the lease can still leave the connection unfit for the next one.
-        entry = self.entry or getattr(self, "settling", None)
+        entry = self._cleanup.entry if self._cleanup and self.in_flight else self.entry
         if entry is not None and entry.conn is not None:
-            self.engine.upkeep.react(entry, error)
+            self._lender.report_error(entry, error)
 
-    def discard(self) -> None:
+    def evict(self, reason: CloseReason = CloseReason.EVICTED) -> None:
         """Have the connection closed, not lent again, when it comes back."""
         if self.entry is None:
             raise self.released_error()
-        self.engine.upkeep.retire_when_free(self.entry, CloseReason.EVICTED)
+        self._lender.evict(self.entry, reason)
 
-    def revoke(self, why: str) -> None:
-        engine, entry = self.engine, self.entry
-        assert entry is not None and entry.retire_for is not None
-        self._lost_transaction = self.used and self._has_open_transaction()
-        self.ending = why
-        entry.loan = self.entry = self.conn = None
-        held = engine.clock.now() - self.since
-        engine.counters.checkout_time += held
-        engine.upkeep.retire(entry, entry.retire_for)
-        engine.emit_soon("on_release", held)
+    def revoked(self, why: str, lost_transaction: bool) -> None:
+        """For the pool, which has taken the connection against the holder's will."""
+        self.entry = self.conn = None
+        self.revoked_for, self._lost_transaction = why, lost_transaction
 
     def released_error(self) -> ConnectionReleased:
         """For handles: the error to raise once the lease is over."""
-        subject = f"the connection borrowed at {borrowed_at(self)}"
-        if self.ending is not None:
-            return self.engine.connector.released_error(f"{subject} is gone: {self.ending}")
-        advice = getattr(self, "advice", _ADVICE)
-        return self.engine.connector.released_error(f"{subject} has been released. {advice}")
+        subject = f"the connection borrowed at {self.borrowed_at}"
+        if self.revoked_for is not None:
+            return self._lender.released_error(f"{subject} is gone: {self.revoked_for}")
+        return self._lender.released_error(f"{subject} has been released. {self.advice}")
 
-    async def _set_up(
-        self, setup: Callable[[Any], Awaitable[object]], handle: Any, asked_at: float
-    ) -> None:
-        engine = self.engine
-        limit = self.timeout and self.timeout - (engine.clock.now() - asked_at)
-        budget = asyncio.timeout(engine.config.cleanup_timeout if self.timeout == 0 else limit)
-        try:
-            async with budget:
-                await setup(handle)
-            if budget.expired():
-                raise TimeoutError("the setup hook ignored its cancellation")
-        except BaseException as error:
-            if self.entry is not None and isinstance(error, Exception):
-                engine.upkeep.retire_when_free(self.entry, CloseReason.SETUP_FAILED)
-            self._end()
-            if isinstance(error, TimeoutError) and budget.expired():
-                raise engine.admission.timed_out(self, "the setup hook did not finish") from error
-            raise
+    def is_from(self, lender: Lender) -> bool:
+        """For the pool: whether the lease is its own, from this run or an earlier one."""
+        return self._lender.is_of_same_pool(lender)
 
-    def _release_from_anywhere(self) -> None:
-        """Release for the garbage collector, which may run in any thread, at any line."""
-        if self.entry is not None and not self.engine.clock.loop.is_closed():
-            self.conn = None
-            self.scoped = False
-            self.engine.clock.loop.call_soon_threadsafe(self._end)
+    def end_from_any_thread(self) -> None:
+        """`end`, for the garbage collector."""
+        if self.entry is not None:
+            self.conn, self.is_scoped = None, False
+            self._lender.call_on_loop(self.end)
 
     def _handle_dropped(self, _: object) -> None:
-        if self.entry is not None and not self.engine.clock.loop.is_closed():
-            self.engine.clock.loop.call_soon_threadsafe(self._recover)
-
-    def _recover(self) -> None:
-        if self.entry is None:
-            return
-        engine = self.engine
-        holder = holder_of(engine, self)
-        self.release()
-        engine.counters.dropped_handles += 1
-        engine.events.warn(
-            ("dropped", holder.borrowed_at),
-            "took back the connection borrowed at %s: its handle was dropped without release",
-            holder.borrowed_at,
-        )
-        engine.events.emit("on_leak", holder)
+        if self.entry is not None:
+            self._lender.call_on_loop(self._lender.recover, self)

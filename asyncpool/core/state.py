@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Coroutine
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from asyncpool.base.clock import Clock, after
 from asyncpool.base.config import Config
@@ -13,75 +13,95 @@ from asyncpool.base.connector import Connector
 from asyncpool.base.events import Events, describe
 from asyncpool.base.stats import Counters
 from asyncpool.core.bag.bag import Bag
-from asyncpool.core.bag.entry import Entry, Loan
+from asyncpool.core.bag.entry import Entry
 from asyncpool.core.bag.handoff import Handoff
-from asyncpool.core.job import Chore
+from asyncpool.core.job import Job
+
+if TYPE_CHECKING:
+    from asyncpool.core.lease import Lease
 
 # How long one look at a connection holds good. It spares a busy pool from looking at all.
 _TRUST = 0.001
 _LIFETIME_JITTER = 0.25
 
 
-class Runtime:
-    """The state of one run of a pool, from an open to a close. `Engine` adds the moving parts."""
+class LockQueue(Protocol):
+    """An exclusive lock that some leases wait for before they borrow.
+
+    The core only looks at it: to find deadlocks and overdue holders, and to count and fail waiters.
+    """
+
+    holder: Lease[Any] | None  # set whenever anyone waits
+    handoff: Handoff[Lease[Any]]
+
+
+class State:
+    """The data of one run of a pool, from an open to a close.
+
+    `changed` has the pool look again at supply and demand, once the current step is over.
+    """
 
     def __init__(
-        self, config: Config, connector: Connector[Any], counters: Counters, events: Events
+        self,
+        config: Config,
+        connector: Connector[Any],
+        counters: Counters,
+        events: Events,
+        changed: Callable[[], None],
+        timeout_error: Callable[[Lease[Any]], BaseException],
     ) -> None:
         self.connector = connector
         self.counters = counters
         self.events = events
+        self.changed = changed
         self.clock = Clock()
-        self.bag = Bag(Handoff(self.clock, counters, self.timed_out), counters, self.is_lendable)
-        self.tasks: set[asyncio.Task[Any]] = set()
+        self.bag = Bag(Handoff(self.clock, counters, timeout_error), counters, self.is_lendable)
+        self.lock_queue: LockQueue | None = None
+        self.jobs: dict[Entry, Job] = {}  # one for each reserved entry
+        self.tasks: set[asyncio.Task[Any]] = set()  # theirs, and those of cancelled jobs
         self.generation = 0
-        self.proofs = 0  # connects and pings that succeeded
+        self.successes = 0  # connects and pings that worked
         self.connect_error: BaseException | None = None  # until a connect succeeds
         self.connect_traceback: TracebackType | None = None  # or each raise would add to it
         self.stopping = False
-        self.adopt(config)
+        self.set_config(config)
 
-    def adopt(self, config: Config) -> None:
+    def set_config(self, config: Config) -> None:
         self.config = config
         self._trust = min(_TRUST, after(0, config.validate_after))
 
-    def changed(self) -> None:
-        """Have the pool look again at supply and demand, once this step is over."""
-        raise NotImplementedError
+    @property
+    def room(self) -> int:
+        """How many more connections the pool may open."""
+        return self.config.max_size - len(self.bag.entries)
 
-    def timed_out(self, loan: Loan) -> BaseException:
-        """The error for a waiter whose deadline has passed."""
-        raise NotImplementedError
+    @property
+    def surplus(self) -> int:
+        """How many connections must still go after a shrink."""
+        return -self.room - len(self.bag.closing)
 
     def expiry(self, entry: Entry) -> float:
         lifetime = self.config.max_lifetime
-        return after(entry.born, lifetime and lifetime * (1 - _LIFETIME_JITTER * entry.jitter))
+        return after(
+            entry.created_at, lifetime and lifetime * (1 - _LIFETIME_JITTER * entry.jitter)
+        )
 
     def is_lendable(self, entry: Entry, now: float) -> bool:
         """Tell whether a free entry may be lent without a ping."""
         stale_at = after(entry.alive_at, self.config.validate_after)
-        if now >= stale_at or entry.suspect or now >= self.expiry(entry):
+        if now >= stale_at or entry.needs_ping or now >= self.expiry(entry):
             return False
-        try:
-            entry.suspect = self.connector.needs_ping(entry.conn)
-        except Exception:
-            entry.suspect = True
-        if not entry.suspect:
+        entry.needs_ping = ask(self.connector.needs_ping, entry.conn)
+        if not entry.needs_ping:
             entry.trusted_until = min(now + _TRUST, stale_at)
-        return not entry.suspect
+        return not entry.needs_ping
 
     def mark_alive(self, entry: Entry, now: float) -> None:
         entry.alive_at = now
-        if not entry.suspect:
+        if not entry.needs_ping:
             entry.trusted_until = now + self._trust
 
-    def in_transaction(self, conn: Any) -> bool:
-        try:
-            return self.connector.in_transaction(conn)
-        except Exception:
-            return True
-
-    def start_chore(
+    def start_job(
         self,
         entry: Entry,
         what: str,
@@ -93,11 +113,11 @@ class Runtime:
         """Work on a reserved entry in the background, then call `done` or `if_cancelled`."""
 
         def finish(error: BaseException | None) -> None:
-            entry.chore = None
+            del self.jobs[entry]
             done(entry, error)
             self.changed()
 
-        entry.chore = Chore(self.clock, self.tasks, what, work, limit, finish, if_cancelled)
+        self.jobs[entry] = Job(self.clock, self.tasks, what, work, limit, finish, if_cancelled)
 
     def emit_soon(self, event: str, detail: object) -> None:
         """Tell listeners once this step is over, as they may call back into the pool."""
@@ -105,6 +125,14 @@ class Runtime:
             self.clock.call_soon(lambda: self.events.emit(event, detail))
 
     def warn_of_failure(self, topic: str, message: str, error: BaseException, *args: str) -> None:
-        """Log a chore that failed. One that the program cancelled on its way out did not."""
+        """Log a job that failed. One that the program cancelled on its way out did not."""
         if not isinstance(error, asyncio.CancelledError):
             self.events.warn(topic, message + ": %s", *args, describe(error))
+
+
+def ask(question: Callable[[Any], bool], conn: object) -> bool:
+    """Ask a connector whether something is amiss with `conn`. If it raises, assume so."""
+    try:
+        return question(conn)
+    except Exception:
+        return True

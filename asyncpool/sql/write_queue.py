@@ -1,55 +1,139 @@
-"""The right to write, for a database that allows one writer at a time."""
+"""The queue of writers, for a database that allows one writer at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from asyncio import current_task
+from collections.abc import Awaitable, Callable
+from types import FrameType
+from typing import Any
 
-from asyncpool.base.clock import Clock
-from asyncpool.base.stats import Counters
-from asyncpool.core.bag.entry import Loan
+from asyncpool.base.connector import Conn, WriteLock, WriteLockNeeded
+from asyncpool.base.errors import PoolError
 from asyncpool.core.bag.handoff import Handoff
+from asyncpool.core.cleanup import Cleanup
+from asyncpool.core.engine import Engine
+from asyncpool.core.lease import Lease, Result
 
 
-class WriteLock(Protocol):
-    """The database's own lock, which writers outside the line can hold too.
+class WriteQueue:
+    """Writers queue here before they borrow, so a waiting writer holds no connection."""
 
-    A `single_writer` connector may offer one as its `write_lock`.
-    """
+    def __init__(self, engine: Engine, lock: WriteLock[Any]) -> None:
+        self._engine = engine
+        self._state = state = engine.state
+        self._admission = engine.admission
+        self._lock = lock
+        self.holder: Lease[Any] | None = None
+        self.handoff: Handoff[Lease[Any]] = Handoff(state.clock, state.counters, self._timed_out)
+        state.lock_queue = self
 
-    #: Raised by the `fetch` family, before any effect, for a write that came without the turn.
-    TurnNeeded: type[Exception]
+    def new_lease(self, timeout: float | None, label: object, caller: FrameType) -> WriteLease[Any]:
+        lease: WriteLease[Any] = WriteLease.new(self._engine.lender, timeout, label, caller)
+        lease.queue = self
+        return lease
 
-    def is_known_to_write(self, sql: str, /) -> bool | None:
-        """Tell whether `sql` has raised `TurnNeeded` before."""
+    async def run(
+        self,
+        operation: Callable[..., Awaitable[Result]],
+        sql: str,
+        args: object,
+        writes: bool,
+        caller: FrameType,
+    ) -> Result:
+        """Run one statement, which queues if it is known, or found, to write."""
+        timeout = self._state.config.acquire_timeout
+        if not (writes or self._lock.is_known_to_write(sql)):
+            reader: Lease[Any] = Lease.new(self._engine.lender, timeout, None, caller)
+            try:
+                async with reader:
+                    return await reader.call(operation, sql, args)
+            except WriteLockNeeded:
+                timeout = reader.time_left()
+        writer = self.new_lease(timeout, None, caller)
+        async with writer:
+            return await self.start_writing(writer, operation, sql, args)
 
-    def refuse_if_held_by(self, conn: Any) -> None:
-        """Raise if `conn`, which the would-be writer has borrowed, holds the lock."""
+    async def enter(self, lease: Lease[Any]) -> None:
+        """Wait until `lease` is the holder. Whatever happens, `leave` must follow."""
+        self._engine.require_open()
+        holder = self.holder
+        if holder is None:
+            self.holder = lease
+            return
+        lease.task, lease.since = current_task(), self._state.clock.now()
+        if holder.entry is not None and holder.task is lease.task:
+            raise self._admission.deadlock_error(
+                f"the write at {lease.borrowed_at} would wait for its own task's transaction, "
+                f"begun at {holder.borrowed_at}; use that transaction's connection"
+            )
+        for other in self._state.bag.lent.values():
+            if other.task is lease.task and other.conn is not None:
+                self._lock.raise_if_held_by(other.conn)
+        self._admission.admit(lease, self.handoff)
+        await lease.future
+        lease.task = None  # it is yet to ask for a connection
 
-    def set_patience(self, conn: Any, check: Callable[[BaseException], None] | None) -> None:
-        """Have `conn`, which has the turn, wait for the lock until `check` raises."""
-
-
-def write_lock_of(connector: object) -> WriteLock | None:
-    return getattr(connector, "write_lock", None)
-
-
-class WriteTurn:
-    """Writers line up here before they borrow, so a waiting writer pins no connection."""
-
-    def __init__(
-        self, clock: Clock, counters: Counters, timed_out: Callable[[Loan], BaseException]
-    ) -> None:
-        self._clock = clock
-        self.holder: Loan | None = None  # set whenever anyone waits
-        self.line = Handoff(clock, counters, timed_out)
-
-    def is_held_up_by(self, loan: Loan) -> bool:
-        return self.holder is loan and bool(self.line.waiters)
-
-    def give_up(self, loan: Loan) -> None:
-        """Leave the line, or pass the turn on."""
-        if self.holder is loan:
-            self.holder = self.line.wake_oldest(self._clock.now())
+    def leave(self, lease: Lease[Any]) -> None:
+        """Stop waiting, or let the next writer in."""
+        if self.holder is lease:
+            self.holder = self.handoff.wake_oldest(self._state.clock.now())
         else:
-            self.line.leave(loan)
+            self.handoff.leave(lease)
+
+    async def start_writing(
+        self, lease: Lease[Any], operation: Callable[..., Awaitable[Result]], *args: Any
+    ) -> Result:
+        """Make the holder's first call, which may wait for a writer from outside the queue."""
+
+        def check_deadline(refusal: BaseException) -> None:
+            if lease.time_left() == 0:
+                cause = "another process, or a connection from acquire(), holds the write lock"
+                raise self._admission.timeout_error(lease, cause) from refusal
+
+        conn = lease.conn
+        if conn is None:
+            raise lease.released_error()
+        self._lock.set_deadline_check(conn, check_deadline)
+        try:
+            return await lease.call(operation, *args)
+        finally:
+            self._lock.set_deadline_check(conn, None)
+
+    def _timed_out(self, lease: Lease[Any]) -> PoolError:
+        return self._admission.timeout_error(lease, "another writer still holds the write lock")
+
+
+class WriteLease(Lease[Conn]):
+    """A lease that first waits in the write queue, and holds it until it has been rolled back."""
+
+    __slots__ = ("queue",)
+
+    queue: WriteQueue
+
+    async def __aenter__(self) -> Conn:
+        if self.task is not None:
+            raise PoolError("each transaction() gives one lease; call it again for another")
+        try:
+            await self.queue.enter(self)
+            return await super().__aenter__()
+        except BaseException:
+            self.queue.leave(self)
+            raise
+
+    def stop_writing(self) -> None:
+        """Let the next writer in, but keep the connection. No transaction may be open."""
+        self.queue.leave(self)
+
+    def end(self, audit: bool = False) -> Cleanup | None:
+        if self.entry is None:
+            return None
+        cleanup = super().end(audit)
+        if cleanup is None:
+            self.queue.leave(self)
+        else:
+            cleanup.when_done.append(lambda: self.queue.leave(self))
+        return cleanup
+
+    def revoked(self, why: str, lost_transaction: bool) -> None:
+        super().revoked(why, lost_transaction)
+        self.queue.leave(self)

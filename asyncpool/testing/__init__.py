@@ -33,7 +33,7 @@ async def rollback(pool: Pool[Conn]) -> AsyncIterator[Pool[Conn]]:
         if not pool.is_open:
             await stack.enter_async_context(pool)
         connector, config = await stack.enter_async_context(isolated_connector(pool))
-        await stack.enter_async_context(pool._served_by(connector, config))
+        await stack.enter_async_context(pool.served_by(connector, config))
         yield pool
 
 

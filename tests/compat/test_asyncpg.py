@@ -314,7 +314,7 @@ async def test_holders_name_the_callers_line(url):
         await pool.fetchval("select 1")
         await pool.release(await pool.acquire())
     assert [place.rpartition("/")[2] for place in places] == [
-        f"test_compat.py:{line + offset}" for offset in (1, 2)
+        f"test_asyncpg.py:{line + offset}" for offset in (1, 2)
     ]
 
 

@@ -167,8 +167,21 @@ class QuickConnector(FakeConnector):
         return True
 
 
+class FakeWriteLock:
+    """A lock that nobody outside the pool's queue ever holds."""
+
+    def is_known_to_write(self, sql):
+        return False
+
+    def raise_if_held_by(self, conn):
+        pass
+
+    def set_deadline_check(self, conn, check):
+        pass
+
+
 class SingleWriterConnector(FakeConnector):
-    single_writer = True
+    write_lock = FakeWriteLock()
 
 
 class Recorder(Listener):

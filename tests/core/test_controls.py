@@ -111,7 +111,7 @@ async def test_expire_replaces_idle_connections_now_and_lent_ones_on_return():
 async def test_max_waiters_sheds_load():
     pool, _ = await full_pool(max_size=1, max_waiters=2)
     admitted = [await started(use(pool, 0.1)) for _ in range(3)]
-    with pytest.raises(TooManyWaiters, match=r"the line is full \(max_waiters 2\)"):
+    with pytest.raises(TooManyWaiters, match=r"the queue is full \(max_waiters 2\)"):
         await use(pool)
     assert await asyncio.gather(*admitted) == [0, 0, 0]
     assert pool.stats().rejections == 1

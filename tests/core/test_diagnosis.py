@@ -124,7 +124,7 @@ async def test_many_timeouts_share_one_short_look_at_the_holders():
     for number in range(30):
         await started(hold(pool, label=f"route {number}"))
     with mock.patch.object(
-        asyncpool.core.diagnosis, "holders_of", wraps=asyncpool.diagnosis.holders_of
+        asyncpool.core.diagnosis, "holders_of", wraps=asyncpool.core.diagnosis.holders_of
     ) as look:
         errors = await asyncio.gather(*(timeout_of(pool) for _ in range(1000)))
     assert look.call_count == 1
@@ -214,7 +214,7 @@ async def test_a_write_inside_its_own_transaction_is_a_deadlock_for_a_single_wri
     async with pool.transaction():
         with pytest.raises(PoolDeadlock, match="its own task's transaction"):
             await pool.execute("statement")
-        with pytest.raises(PoolTimeout, match="another writer still has the turn"):
+        with pytest.raises(PoolTimeout, match="another writer still holds the write lock"):
             await spawn(pool.execute("statement"))
 
 

@@ -33,7 +33,7 @@ async def test_min_idle_keeps_spares_beside_long_leases_but_min_total_does_not()
 
 
 @virtual
-async def test_a_spike_is_served_by_the_warm_connections():
+async def test_a_spike_isserved_by_the_warm_connections():
     pool, connector = await full_pool(FakeConnector(connect=takes(0.15)), min_idle=2, max_size=50)
     began = now()
     await asyncio.gather(*(use(pool, 0.002) for _ in range(50)))

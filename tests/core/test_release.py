@@ -363,6 +363,6 @@ async def test_an_old_lease_cannot_condemn_a_connection_that_has_moved_on():
             straggler = await started(conn.query(seconds))
         await straggler
         await asyncio.sleep(0.1)
-        lease.saw(OSError())
+        lease.report_error(OSError())
         await settle()
         assert connector.calls["ping"] == 0

@@ -64,7 +64,7 @@ def virtual_loop():
     clocks = SimpleNamespace(time=lambda: loop.now + loop.wall_offset, monotonic=loop.time)
     with contextlib.ExitStack() as stack:
         stack.callback(loop.close)
-        for module in ("core.lease", "core.watchdog", "base.events"):
+        for module in ("core.lender", "core.watchdog", "base.events"):
             stack.enter_context(mock.patch(f"asyncpool.{module}.time", clocks))
         jitter = random.Random(1)
         for module in ("core.bag.entry", "core.filler"):
@@ -103,7 +103,7 @@ async def shut(pool, *, terminate):
         pool.terminate()
     await pool.close()
     await settle()
-    if pool._engine.tasks:
+    if pool._state.tasks:
         await asyncio.sleep(1.01)
 
 

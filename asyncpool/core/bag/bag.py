@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
+from typing import Generic
 
 from asyncpool.base.stats import Counters
-from asyncpool.core.bag.entry import Entry, Loan
-from asyncpool.core.bag.handoff import Handoff
+from asyncpool.core.bag.entry import Entry
+from asyncpool.core.bag.handoff import B, Handoff
 
 # A context keeps its variables for good, so bags share a few instead of making one each.
 _hint_variables = itertools.cycle(
@@ -16,20 +17,21 @@ _hint_variables = itertools.cycle(
 )
 
 
-class Bag:
+class Bag(Generic[B]):
     """Lends from three tiers: the task's own last entry, the shared list, then the handoff."""
 
     __slots__ = (
-        *("entries", "idle", "connecting", "checking", "resetting", "closing"),
+        *("entries", "idle", "lent", "connecting", "checking", "resetting", "closing"),
         *("handoff", "waiters", "paused", "_hint", "_counters", "_is_lendable"),
     )
 
     def __init__(
-        self, handoff: Handoff, counters: Counters, is_lendable: Callable[[Entry, float], bool]
+        self, handoff: Handoff[B], counters: Counters, is_lendable: Callable[[Entry, float], bool]
     ) -> None:
         self.entries: dict[int, Entry] = {}
         # The shared list, last returned at the end. Lending from there lets spares go idle.
         self.idle: dict[int, Entry] = {}
+        self.lent: dict[Entry, B] = {}  # the longest held first
         # Reserved entries, by what for, each with the time it began; oldest first.
         self.connecting: dict[Entry, float] = {}
         self.checking: dict[Entry, float] = {}
@@ -50,15 +52,8 @@ class Bag:
         """Entries that are free, or will be once the pool has checked or reset them."""
         return len(self.idle) + len(self.checking) + len(self.resetting)
 
-    @property
-    def in_use(self) -> int:
-        return len(self.entries) - self.spare - len(self.connecting) - len(self.closing)
-
-    def loans(self) -> Iterator[Loan]:
-        return (entry.loan for entry in list(self.entries.values()) if entry.loan is not None)
-
-    def borrow(self, loan: Loan, now: float) -> bool:
-        """Give `loan` an idle entry, if one is lendable. Nobody may be waiting."""
+    def borrow(self, borrower: B, now: float) -> bool:
+        """Give `borrower` an idle entry, if one is lendable. Nobody may be waiting."""
         idle = self.idle
         entry = idle.get(self._hint.get())
         if entry is not None and (now < entry.trusted_until or self._is_lendable(entry, now)):
@@ -68,12 +63,12 @@ class Bag:
         else:
             return False
         del idle[entry.key]
-        entry.loan = loan
-        loan.entry = entry
-        loan.conn = entry.conn
+        self.lent[entry] = borrower
+        borrower.entry = entry
+        borrower.conn = entry.conn
         return True
 
-    def requite(self, entry: Entry, now: float) -> bool:
+    def give_back(self, entry: Entry, now: float) -> bool:
         """Take back a free entry. Returns False if it must be pinged before a waiter has it."""
         if not self.waiters:
             self.idle[entry.key] = entry
@@ -92,19 +87,18 @@ class Bag:
 
     def serve(self, entry: Entry, now: float) -> bool:
         """Give a free entry to the oldest live waiter, if there is one."""
-        loan = None if self.paused else self.handoff.wake_oldest(now)
-        if loan is None:
+        borrower = None if self.paused else self.handoff.wake_oldest(now)
+        if borrower is None:
             return False
         self._counters.handoffs += 1
-        self._counters.request_time += now - loan.since
-        loan.since = now
-        entry.loan = loan
-        loan.entry = entry
-        loan.conn = entry.conn
+        self.lent[entry] = borrower
+        borrower.since = now
+        borrower.entry = entry
+        borrower.conn = entry.conn
         return True
 
     def serve_from_idle(self, now: float) -> None:
-        """Catch up with the line after lending was paused or its rules changed."""
+        """Serve the waiters after lending was paused or its rules changed."""
         while self.waiters and (entry := self._find_lendable(now)) and self.serve(entry, now):
             del self.idle[entry.key]
 
@@ -126,8 +120,10 @@ class Bag:
             entry.reservation = None
 
     def remove(self, entry: Entry) -> None:
-        """Free the slot of a reserved entry."""
+        """Free the slot of an entry in any state."""
         self.unreserve(entry)
+        self.idle.pop(entry.key, None)
+        self.lent.pop(entry, None)
         del self.entries[entry.key]
         entry.conn = None
 

@@ -1,4 +1,4 @@
-"""The line of waiters: first come, first served, each with a deadline."""
+"""The queue of waiters: first come, first served, each with a deadline."""
 
 from __future__ import annotations
 
@@ -6,13 +6,31 @@ import asyncio
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
-from asyncpool.base.clock import NEVER, Alarm, Clock
+from asyncpool.base.clock import NEVER, Clock, Timer
 from asyncpool.base.stats import Counters
-from asyncpool.core.bag.entry import Loan
+from asyncpool.core.bag.entry import Entry
 
 
-class Handoff(asyncio.Queue[Loan]):
+class Borrower(Protocol):
+    """What the bag reads and writes on a lease."""
+
+    task: Any
+    since: float  # when it asked, and later when it was served
+    entry: Entry | None
+    conn: Any
+
+    # Set only while it waits.
+    future: asyncio.Future[None]
+    deadline: float
+    timer: asyncio.TimerHandle | None
+
+
+B = TypeVar("B", bound=Borrower)
+
+
+class Handoff(asyncio.Queue[B]):
     """A queue of waiters, not of connections, so that the releaser picks who is next.
 
     With a queue of connections, a newcomer could take one from under a woken waiter.
@@ -20,87 +38,84 @@ class Handoff(asyncio.Queue[Loan]):
 
     # Keyed by task, which can wait only once at a time: leaving costs O(1), as does asking
     # whether a task is here. A cancelled waiter stays until its task next runs.
-    waiters: OrderedDict[object, Loan]
+    waiters: OrderedDict[object, B]
 
     def __init__(
-        self, clock: Clock, counters: Counters, timed_out: Callable[[Loan], BaseException]
+        self, clock: Clock, counters: Counters, timeout_error: Callable[[B], BaseException]
     ) -> None:
         super().__init__()
         self._clock = clock
         self._counters = counters
-        self._timed_out = timed_out
-        # Waiters whose deadlines come in line order, as nearly all do, share this one timer.
-        self._alarm = Alarm(clock, self._expire_due)
+        self.timeout_error = timeout_error
+        # Waiters whose deadlines come in queue order, as nearly all do, share this one timer.
+        self._timer = Timer(clock, self._expire_due)
         self._last_deadline = -NEVER
 
     def _init(self, maxsize: int) -> None:
         self._queue = self.waiters = OrderedDict()
 
-    def _put(self, item: Loan) -> None:
+    def _put(self, item: B) -> None:
         self.waiters[item.task] = item
 
-    def _get(self) -> Loan:
+    def _get(self) -> B:
         return self.waiters.popitem(last=False)[1]
 
-    def enter(self, loan: Loan, timeout: float | None) -> None:
-        """Add `loan` at the back. Its task must then await `loan.future`."""
-        loan.future = self._clock.loop.create_future()
-        loan.deadline = deadline = NEVER if timeout is None else loan.since + timeout
-        loan.bad_connections = 0
+    def enter(self, waiter: B, timeout: float | None) -> None:
+        """Add `waiter` at the back. Its task must then await `waiter.future`."""
+        waiter.future = self._clock.loop.create_future()
+        waiter.deadline = deadline = NEVER if timeout is None else waiter.since + timeout
         if deadline >= self._last_deadline or not self.waiters:
-            loan.timer = None
+            waiter.timer = None
             self._last_deadline = deadline
-            if deadline < self._alarm.due:
-                self._alarm.ring_by(deadline)
+            if deadline < self._timer.due:
+                self._timer.fire_by(deadline)
         else:
-            expire = functools.partial(self._expire, loan)
-            loan.timer = self._clock.call_later(deadline - self._clock.now(), expire)
+            expire = functools.partial(self.fail, waiter, self.timeout_error)
+            waiter.timer = self._clock.call_later(deadline - self._clock.now(), expire)
         self._counters.had_to_wait += 1
-        self.put_nowait(loan)
+        self.put_nowait(waiter)
 
-    def wake_oldest(self, now: float) -> Loan | None:
-        """Wake the oldest live waiter. The caller must give it its prize before yielding."""
+    def wake_oldest(self, now: float) -> B | None:
+        """Wake the oldest live waiter. The caller must serve it before yielding to the loop."""
         while self.waiters:
-            loan = self.get_nowait()
-            if loan.timer is not None:
-                loan.timer.cancel()
-            self._counters.wait_time += now - loan.since
-            if not loan.future.done():
-                loan.future.set_result(None)
-                return loan
+            waiter = self.get_nowait()
+            if waiter.timer is not None:
+                waiter.timer.cancel()
+            self._counters.wait_time += now - waiter.since
+            if not waiter.future.done():
+                self._counters.request_time += now - waiter.since
+                waiter.future.set_result(None)
+                return waiter
         return None
 
-    def leave(self, loan: Loan) -> None:
-        """Take `loan` out of the line, if it is still there."""
-        if self.waiters.get(loan.task) is loan:
-            del self.waiters[loan.task]
-            if loan.timer is not None:
-                loan.timer.cancel()
-            self._counters.wait_time += self._clock.now() - loan.since
+    def leave(self, waiter: B) -> None:
+        """Take `waiter` out of the queue, if it is still there."""
+        if self.waiters.get(waiter.task) is waiter:
+            del self.waiters[waiter.task]
+            if waiter.timer is not None:
+                waiter.timer.cancel()
+            self._counters.wait_time += self._clock.now() - waiter.since
 
-    def fail(self, loan: Loan, error: Callable[[Loan], BaseException]) -> None:
+    def fail(self, waiter: B, error: Callable[[B], BaseException]) -> None:
         """Make a waiter raise, unless it was cancelled first."""
-        self.leave(loan)
-        if not loan.future.done():
-            loan.future.set_exception(error(loan))
+        self.leave(waiter)
+        if not waiter.future.done():
+            waiter.future.set_exception(error(waiter))
 
-    def close(self, error: Callable[[Loan], BaseException]) -> None:
+    def close(self, error: Callable[[B], BaseException]) -> None:
         """Fail every waiter."""
-        self._alarm.close()
-        for loan in list(self.waiters.values()):
-            self.fail(loan, error)
-
-    def _expire(self, loan: Loan) -> None:
-        self.fail(loan, self._timed_out)
+        self._timer.close()
+        for waiter in list(self.waiters.values()):
+            self.fail(waiter, error)
 
     def _expire_due(self) -> None:
         now = self._clock.now()
         due = []
-        for loan in self.waiters.values():
-            if loan.timer is None:
-                if loan.deadline > now:
-                    self._alarm.ring_by(loan.deadline)
+        for waiter in self.waiters.values():
+            if waiter.timer is None:
+                if waiter.deadline > now:
+                    self._timer.fire_by(waiter.deadline)
                     break
-                due.append(loan)
-        for loan in due:
-            self._expire(loan)
+                due.append(waiter)
+        for waiter in due:
+            self.fail(waiter, self.timeout_error)

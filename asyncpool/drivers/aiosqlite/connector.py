@@ -9,7 +9,7 @@ from typing import Any
 import aiosqlite
 
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault, SqlConnector
+from asyncpool.base.connector import Fault, SqlConnector, WriteLockNeeded
 from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.drivers.aiosqlite import pragmas
 from asyncpool.drivers.aiosqlite.connection import Connection, OwnLock
@@ -32,17 +32,14 @@ _BROKEN = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 class WriteLock:
     """What the pool's write turn needs to know about SQLite's own lock."""
 
-    class TurnNeeded(Exception):
-        """A statement of the `fetch` family writes. It has had no effect."""
-
     def __init__(self, database: Database) -> None:
         self.is_known_to_write = database.writes.get
 
-    def refuse_if_held_by(self, conn: Any) -> None:
+    def raise_if_held_by(self, conn: Any) -> None:
         if conn.holds_write_lock():
             raise OwnLock
 
-    def set_patience(self, conn: Any, check: Callable[[BaseException], None] | None) -> None:
+    def set_deadline_check(self, conn: Any, check: Callable[[BaseException], None] | None) -> None:
         conn.check_patience = check
 
 
@@ -51,7 +48,6 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
 
     proxies = PROXIES
     released_error = ConnectionReleased
-    single_writer = True
 
     def __init__(self, url: object) -> None:
         parsed = parse_sqlite_url(url)
@@ -229,7 +225,7 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
             if getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_READONLY:
                 raise
             database.remember(sql, True)
-            raise WriteLock.TurnNeeded from None
+            raise WriteLockNeeded from None
         database.remember(sql, False)
         return result
 

@@ -28,7 +28,7 @@ def _attribute(name: str) -> property:
     return property(lambda self: getattr(self._peek(), name))
 
 
-class AiosqliteHandle(Handle):
+class AiosqliteHandle(Handle[Any]):
     __slots__ = ()
 
     cursor = _awaited_or_entered("cursor")
@@ -57,7 +57,7 @@ class AiosqliteHandle(Handle):
         self._lease.release()
 
 
-class AiosqliteCursor(Dependent):
+class AiosqliteCursor(Dependent[Any]):
     __slots__ = ()
 
     row_factory = _attribute("row_factory")

@@ -38,7 +38,7 @@ def _calls(name: str) -> Callable[..., Any]:
     return method
 
 
-class AsyncmyHandle(Handle):
+class AsyncmyHandle(Handle[Any]):
     __slots__ = ()
 
     begin = _speaks("begin")
@@ -104,7 +104,7 @@ class AsyncmyHandle(Handle):
         await lease.__aexit__(*outcome)
 
 
-class _Closable(Dependent):
+class _Closable(Dependent[Any]):
     __slots__ = ()
 
     async def __aenter__(self) -> Any:
@@ -156,7 +156,7 @@ class BufferedCursor(_Closable):
                 if isinstance(error, Exception):
                     await session.failed(error)
             finally:
-                lease.saw(error)
+                lease.report_error(error)
             raise
         finally:
             session.is_busy = False

@@ -39,7 +39,7 @@ def _query(name: str) -> Callable[..., Any]:
         try:
             return await getattr(lease.conn, name)(*args, **kwargs)
         except BaseException as error:
-            lease.saw(error)
+            lease.report_error(error)
             raise
         finally:
             lease.in_flight -= 1
@@ -58,7 +58,7 @@ def _changes_listeners(name: str) -> Callable[..., Any]:
     return method
 
 
-class AsyncpgHandle(Handle, _ConnectionProxy):  # type: ignore[misc]
+class AsyncpgHandle(Handle[Any], _ConnectionProxy):  # type: ignore[misc]
     __slots__ = ()
 
     execute = _query("execute")
@@ -113,12 +113,12 @@ class AsyncpgHandle(Handle, _ConnectionProxy):  # type: ignore[misc]
     def terminate(self) -> None:
         conn = self._lease.conn
         if conn is not None:
-            self._lease.discard()
+            self._lease.evict()
             self._lease.release()
             conn.terminate()
 
 
-class AsyncpgStatement(Dependent):
+class AsyncpgStatement(Dependent[Any]):
     __slots__ = ()
 
     async def executemany(self, args: Any, **options: Any) -> None:
@@ -133,7 +133,7 @@ class AsyncpgStatement(Dependent):
         return await self._track(run_batch(self._lease.conn, batch))
 
 
-class AsyncpgTransaction(Dependent):
+class AsyncpgTransaction(Dependent[Any]):
     __slots__ = ()
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: Any) -> None:

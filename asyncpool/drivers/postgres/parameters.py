@@ -8,8 +8,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping
 
-from asyncpool.base.config import _SWITCHES as BOOLEANS
 from asyncpool.base.errors import ConfigError
+from asyncpool.base.parsing import BOOLEANS
 from asyncpool.drivers.sockets import Socket, enable_keepalive
 from asyncpool.drivers.urls import parse_server_url
 

@@ -33,7 +33,7 @@ def _alters(name: str) -> Callable[..., Any]:
     return method
 
 
-class PsycopgHandle(Handle):
+class PsycopgHandle(Handle[Any]):
     __slots__ = ()
 
     add_notice_handler = _alters("add_notice_handler")
@@ -112,7 +112,7 @@ async def _unwind(proxy: Proxy, undo: Any, kind: type[BaseException]) -> Any:
             timer.cancel()
 
 
-class PgConn(Dependent):
+class PgConn(Dependent[Any]):
     """libpq's connection, with which a borrower can change anything."""
 
     __slots__ = ()
@@ -134,7 +134,7 @@ class PgConn(Dependent):
         return pgconn
 
 
-class Cursor(Dependent):
+class Cursor(Dependent[Any]):
     __slots__ = ()
 
     @property
@@ -152,7 +152,7 @@ class Cursor(Dependent):
             await _unwind(self, self._target.close(), kind)
 
 
-class Stream(Dependent):
+class Stream(Dependent[Any]):
     """What `stream`, `notifies` and the like return."""
 
     __slots__ = ()
@@ -174,7 +174,7 @@ class Stream(Dependent):
         return self
 
 
-class Block(Dependent):
+class Block(Dependent[Any]):
     """What `transaction`, `pipeline` and `copy` return."""
 
     __slots__ = ()

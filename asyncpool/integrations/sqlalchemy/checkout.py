@@ -61,7 +61,7 @@ class Checkout:
     def evict(self) -> None:
         """Have the connection closed when it is given back."""
         with contextlib.suppress(ConnectionReleased):
-            self.lease.discard()
+            self.lease.evict()
 
 
 class LeasingDialect(DefaultDialect):

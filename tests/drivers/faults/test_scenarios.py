@@ -165,7 +165,7 @@ async def test_200_tasks_on_5_connections_are_served_in_turn(driver, db):
     assert max(abs(ticket - turn) for turn, ticket in enumerate(served)) < 5
 
 
-async def test_a_spike_is_served_by_the_warm_connections(db, link):
+async def test_a_spike_isserved_by_the_warm_connections(db, link):
     pool = await filled(await db.open(link.url, min_idle=2, max_size=50))
     link.delay_connects(60)
 

@@ -134,7 +134,7 @@ async def test_middleware_handler_and_child_tasks_share_one_lease(pool):
         return web.Response()
 
     # PostgreSQL's default isolation would let two such requests count the same number.
-    pool.reconfigure(max_size=4 if pool.connector.single_writer else 1)
+    pool.reconfigure(max_size=4 if pool.connector.write_lock else 1)
     async with serving(app_with(pool, count, middlewares=[authenticate])) as client:
         assert set(await asyncio.gather(*(get(client, "/") for _ in range(20)))) == {(200, "")}
         assert await pool.fetchval("select n from counter") == 20
