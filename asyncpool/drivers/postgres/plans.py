@@ -1,0 +1,229 @@
+"""Keeping cached statements and plans true to the session that they run in.
+
+The server reads a statement's literals when it plans it, and fixes the types of its parameters
+when it prepares it. It plans again after a change of `search_path`, but not after one of the time
+zone, nor for a new temporary table once the session has had one. PL/pgSQL keeps its plans in the
+same way. A reset clears none of this, and DISCARD PLANS in every reset would halve the speed.
+
+So a driver keys its statement cache by the session's `Scope`, and plans are discarded when the
+scope changes. The server is asked for the scope after any statement that may have changed it. A
+statement's first word only says when to ask; the reset asks about what got past that.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from enum import Enum, auto
+
+from asyncpool.drivers.postgres.quoting import literal
+
+# What names refer to. The server plans again by itself when these change.
+_NAMING = ("search_path", "role", "session_authorization")
+# How literals are read and constants are folded. The server reports a change of only the first few.
+_REPORTED = ("TimeZone", "DateStyle", "IntervalStyle", "standard_conforming_strings")
+_UNREPORTED = (
+    *("array_nulls", "bytea_output", "extra_float_digits", "lc_monetary", "quote_all_identifiers"),
+    *("timezone_abbreviations", "transform_null_equals", "xmloption"),
+)
+_SETTINGS = (*_NAMING, *_REPORTED, *_UNREPORTED)
+_POSITIONS = {name.lower(): at for at, name in enumerate(_SETTINGS)}
+# These choose among plans that all give the same rows.
+_names_planner_setting = re.compile(
+    r"enable_|_cost|_limit|_mem\b|cache_|parallel|jit|geqo|constraint_exclusion", re.I
+).search
+
+#: The values of `_SETTINGS`, and then the session's temporary objects.
+Scope = tuple[str | None, ...]
+#: Runs a simple query, and gives its rows as text.
+Fetch = Callable[[str], Awaitable[Sequence[Sequence[str | None]]]]
+
+DISCARD_PLANS = "DISCARD PLANS"
+HAS_TEMP = "the session has a temporary schema"
+#: Gives a row if `Plans.always_checks` must be set.
+TEMP_QUERY = f"SELECT '{HAS_TEMP}' WHERE pg_catalog.pg_my_temp_schema() <> 0"
+
+_VALUES = ", ".join(f"pg_catalog.current_setting('{name}')" for name in _SETTINGS)
+# The time stands for temporary objects that are not known, as it makes the scope a new one.
+_SCOPE_QUERY = (
+    f"SELECT {_VALUES}, CASE WHEN pg_catalog.pg_my_temp_schema() <> 0 "
+    "THEN pg_catalog.clock_timestamp()::text END, "
+    "pg_catalog.has_table_privilege('pg_catalog.pg_depend', 'select')::text"
+)
+_SCOPE_QUERY_WITH_TEMP = (
+    f"SELECT {_VALUES}, pg_catalog.string_agg(objid::text, ',' ORDER BY objid), 'true' "
+    "FROM pg_catalog.pg_depend WHERE refclassid = 'pg_catalog.pg_namespace'::regclass "
+    "AND refobjid = pg_catalog.pg_my_temp_schema()"
+)
+
+
+class Effect(Enum):
+    """What a statement may do to the scope."""
+
+    # These may have to come before the transaction's snapshot, so no query is put ahead of them.
+    CONTROL = auto()  # nothing
+    END = auto()  # undo a change
+    SET = auto()  # change it
+
+    NONE = auto()
+    UNKNOWN = auto()  # the server will be asked once
+    CHANGE = auto()
+    DDL = auto()  # change what a name refers to
+    SCRIPT = auto()  # change it and use it, with no chance to ask in between
+
+
+_FIRST_WORDS = {
+    word: effect
+    for effect, words in {
+        Effect.CONTROL: "begin start savepoint release lock show listen unlisten notify",
+        Effect.END: "commit end rollback abort",
+        Effect.SET: "set reset discard prepare deallocate",
+        Effect.NONE: "insert update delete merge copy",
+        Effect.DDL: "create alter drop",
+        Effect.SCRIPT: "do",
+    }.items()
+    for word in words.split()
+}
+_first_word = re.compile(r"(?:[\s(]|--.*|/\*(?s:.*?)\*/)*+(\w+)").match
+_sets_builtin = re.compile(r"set_config\s*\(\s*+(?!'\w+\.)", re.I).search
+# A name is found faster than an enum's member, and these are used for every statement.
+_CONTROL, _END, _SET, _NONE, _UNKNOWN, _CHANGE, _DDL, _SCRIPT = Effect
+
+
+class Effects(dict[int, Effect]):
+    """What one pool has learned of its statements, by the hash of their text."""
+
+    def of(self, sql: str, may_be_script: bool = False) -> Effect:
+        effect = self.get(hash(sql))
+        if effect is None:
+            if len(self) >= 4096:
+                self.clear()
+            word = _first_word(sql)
+            effect = _FIRST_WORDS.get(word[1].lower() if word else "", Effect.UNKNOWN)
+            if may_be_script and ";" in sql.rstrip("; \t\r\n"):
+                effect = Effect.SCRIPT
+            elif effect is Effect.UNKNOWN and _sets_builtin(sql):
+                effect = Effect.CHANGE  # its arguments may name another setting each time
+            self[hash(sql)] = effect
+        return effect
+
+
+class Plans:
+    """One session's scope. Before each statement, await `check` if it `needs_check`, and `note`."""
+
+    __slots__ = (
+        *("effects", "scope", "missed_query", "always_checks", "_baseline", "_query"),
+        *("_is_unsure", "_was_set", "_is_stale", "_is_tuned", "_tested"),
+    )
+
+    def __init__(self, effects: Effects, baseline: Scope, missed_query: str) -> None:
+        self.effects = effects
+        self.scope = self._baseline = baseline
+        #: Gives a reason if the session has changed unseen. Then discard the plans, and set:
+        self.missed_query = missed_query
+        self.always_checks = False
+        self._query = _SCOPE_QUERY
+        self._is_unsure = False  # `scope` may be out of date
+        self._was_set = False  # and it is expected to be
+        self._is_stale = False  # the plans must go, whatever the scope is
+        self._is_tuned = False  # a planner setting has been changed
+        self._tested: int | None = None  # the statement whose effect the next check will show
+
+    @classmethod
+    async def start(cls, effects: Effects, fetch: Fetch) -> Plans:
+        """Take the session as it is now for the baseline."""
+        # A short idle timeout could end the session under the next borrower, so it is watched too.
+        names = (*_UNREPORTED, "idle_session_timeout")
+        values = ", ".join(f"pg_catalog.current_setting('{name}', true)" for name in names)
+        watched = f"pg_catalog.concat_ws(',', {values})"
+        row, [known] = await fetch(f"{DISCARD_PLANS}; {_SCOPE_QUERY}; SELECT {watched}")
+        has_temp = "pg_catalog.pg_my_temp_schema() <> 0"
+        missed_query = (
+            f"SELECT CASE WHEN {has_temp} THEN '{HAS_TEMP}' ELSE 'a function changed a setting' "
+            f"END WHERE {has_temp} OR {watched} <> {literal(str(known))}"
+        )
+        plans = cls(effects, *_shared((*row[:-2], None), missed_query))
+        plans.always_checks = row[-2] is not None
+        return plans
+
+    def needs_check(self, effect: Effect) -> bool:
+        return effect is _SCRIPT or (self._is_unsure and effect not in (_CONTROL, _END, _SET))
+
+    async def check(self, effect: Effect, fetch: Fetch) -> None:
+        """Bring `scope` and the server's plans up to date. Not in a transaction that has failed."""
+        if effect is _SCRIPT:
+            await fetch(DISCARD_PLANS)
+            return
+        discards = self._is_stale or self.always_checks
+        [row] = await fetch(f"{DISCARD_PLANS}; {self._query}" if discards else self._query)
+        scope = tuple(row[:-1])
+        if self._tested is not None and self.effects.get(self._tested) is _UNKNOWN:
+            self.effects[self._tested] = _NONE if scope == self.scope else _CHANGE
+        if scope[-1] is not None:
+            self.always_checks = True
+            self._query = _SCOPE_QUERY_WITH_TEMP if row[-1] == "true" else _SCOPE_QUERY
+        if not discards and _plans_differ(scope, self.scope):
+            await fetch(DISCARD_PLANS)
+        self.scope, self._tested = scope, None
+        self._is_unsure = self._was_set = self._is_stale = False
+
+    def note(self, effect: Effect, sql: str) -> None:
+        """Say that `sql` is about to run."""
+        if effect is _CONTROL or (effect is _NONE and not self.always_checks):
+            return
+        is_at_baseline = self.scope is self._baseline or self.scope == self._baseline
+        if effect is _END and is_at_baseline and not self._is_tuned:
+            self._tested = None  # this undoes what it may have set
+            return
+        # Away from the baseline, a statement may set just what is set already.
+        is_test = effect is _UNKNOWN and is_at_baseline and not self._is_unsure
+        self._tested = hash(sql) if is_test else None
+        self._is_unsure = True
+        if effect is _SET or effect is _CHANGE or effect is _SCRIPT:
+            self._was_set = True
+            self._is_tuned |= _names_planner_setting(sql) is not None
+        self._is_stale |= self._is_tuned or effect is _DDL or effect is _SCRIPT
+
+    def note_error(self) -> None:
+        """Say that the last statement failed, and so has not shown what it does."""
+        self._tested = None
+
+    def note_reports(self, reported: Callable[[str], str | None]) -> None:
+        """Compare with what the server has reported by itself."""
+        if any(reported(name) != self.scope[_POSITIONS[name.lower()]] for name in _REPORTED):
+            self._is_unsure = self._is_stale = True
+
+    def begin(self, settings: Mapping[str, str]) -> bool:
+        """Take a transaction's settings. If this returns true, DISCARD PLANS must go with them."""
+        scope, is_tuned = list(self.scope), False
+        for name, value in settings.items():
+            if name in _POSITIONS:
+                scope[_POSITIONS[name]] = value
+            elif "." not in name and _names_planner_setting(name):
+                self._is_tuned = is_tuned = True
+        before, self.scope, self._tested = self.scope, tuple(scope), None
+        return is_tuned or _plans_differ(self.scope, before)
+
+    def reset(self) -> bool:
+        """Return to the baseline, and say whether the reset must include DISCARD PLANS.
+
+        If so, it starts with `TEMP_QUERY`, and otherwise with `missed_query`.
+        """
+        discards = self._is_stale or self._was_set or self._is_tuned or self.always_checks
+        if self.scope is not self._baseline:
+            discards |= _plans_differ(self.scope, self._baseline)
+            self.scope = self._baseline
+        self._is_unsure = self._was_set = self._is_stale = self._is_tuned = False
+        self._tested = None
+        return discards
+
+
+def _plans_differ(one: Scope, other: Scope) -> bool:
+    return one[len(_NAMING) :] != other[len(_NAMING) :]
+
+
+@functools.lru_cache(maxsize=8)
+def _shared(baseline: Scope, query: str) -> tuple[Scope, str]:
+    """One copy for all sessions that are alike."""
+    return baseline, query
