@@ -69,7 +69,11 @@ def _must_report_loss(right):
         return False
     if isinstance(right.step, Transaction):
         return state.status is Status.ABORTED or state.is_dead
-    return isinstance(right.step, Acquire) and state.has_written
+    if isinstance(right.step, Acquire):
+        return state.has_written
+    # asyncpg's `execute("commit")` is not silent: it returns "ROLLBACK".
+    commits = isinstance(right.step, Savepoint) or right.step == Call("commit")
+    return commits and right.value == "None" and state.status is Status.ABORTED and state.has_written
 
 
 def _may_report_loss(right):
@@ -89,7 +93,7 @@ def _may_report_loss(right):
 
 def _reports_loss(got, right):
     errors = (UNCOMMITTED_WORK, CONNECTION_LOST) if right.state.is_dead else (UNCOMMITTED_WORK,)
-    return got.step == right.step and got.error in errors
+    return got.error in errors
 
 
 def _is_emptied_setting(got, right):

@@ -28,9 +28,9 @@ async def compare(driver, database, program):
         for position, (got, right) in enumerate(zip(pooled, bare, strict=True)):
             if right.error == "hangs":
                 raise AssertionError(f"the bare driver hangs at {source(right.step)}")
-            if position in refused or allowed.agree(got, right):
+            if got.step == right.step and (position in refused or allowed.agree(got, right)):
                 continue
-            if not allowed.may_refuse(got, right, pooled[:position], refused):
+            if position in refused or not allowed.may_refuse(got, right, pooled[:position], refused):
                 return Difference(got, right)
             # To see that it had no effect, start again and let the bare connection fail there.
             refused[position] = got

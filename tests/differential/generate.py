@@ -89,8 +89,7 @@ class _Generator:
             self.topics.append(other)
         self.statements = [each for topic in self.topics for each in self.some(topic.statements, 3)]
         self.changes = [Call("execute", sql) for sql in self.some(self.all("changes"), 3)]
-        if self.chance(0.25):
-            self.changes.append(Call(self.random.choice(driver.client_changes)))
+        self.client_change = self.chance(0.25) and self.random.choice(driver.client_changes)
         self.settings = self.some(self.all("settings"), 2)
         self.migrations = self.some(self.all("migrations"), 4)
         self.mishaps = [each for each in MISHAPS if self.chance(0.3)]
@@ -132,9 +131,8 @@ class _Generator:
         )
 
     def acquire(self):
-        steps = self.steps()
-        if self.chance(0.2):
-            steps.insert(0, Call("begin"))
+        begin = [Call("begin")] if self.chance(0.2) else []
+        steps = [*self.client_steps(), *begin, *self.steps()]
         if self.chance(0.2):
             steps += [Call(self.random.choice(("commit", "rollback"))), *self.steps(after=steps)]
         if self.chance(0.8):
@@ -144,7 +142,7 @@ class _Generator:
     def transaction(self):
         has_settings = self.settings and self.chance(0.6)
         return Transaction(
-            tuple(self.steps()),
+            (*self.client_steps(), *self.steps()),
             settings=self.random.choice(self.settings) if has_settings else None,
             readonly=self.chance(0.08),
             isolation="serializable" if self.chance(0.08) else None,
@@ -169,6 +167,9 @@ class _Generator:
 
     def error_handling(self):
         return {"catches": self.chance(0.6), "raises": self.chance(0.1)}
+
+    def client_steps(self):
+        return [Call(self.client_change)] if self.client_change and self.chance(0.3) else []
 
     def steps(self, after=()):
         """Return some statements, with changes to the session before and after them.

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields, is_dataclass
 from decimal import Decimal
 
+_POSITIONAL = ("action", "sql", "args", "call", "step", "steps")
+
 
 @dataclass(frozen=True)
 class Call:
@@ -110,9 +112,8 @@ def source(node, indent=""):
         for position, field in enumerate(fields(node)):
             value = getattr(node, field.name)
             if value != field.default:
-                is_plain = position == len(parts) and not isinstance(value, int)
-                keyword = "" if is_plain and not isinstance(node, Program) else f"{field.name}="
-                parts.append(keyword + source(value, inner))
+                is_positional = field.name in _POSITIONAL and position == len(parts)
+                parts.append(("" if is_positional else f"{field.name}=") + source(value, inner))
     elif isinstance(node, tuple):
         opening, closing, parts = "(", ")", [source(item, inner) for item in node]
     else:

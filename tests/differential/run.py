@@ -93,15 +93,12 @@ class Run:
                     await self._observe(event, self._lease(event))
             case Shortcut(step):
                 await self._step(None, step, catches=True)
-            case Migrate(sql, through_pool):
-                work = self.migrate(sql) if through_pool else self.database.migrate(sql)
-                with contextlib.suppress(Exception):
-                    await self._observe(event, work)
+            case Migrate():
+                await self._step(None, event, catches=True)
             case Inspect():
                 await self._observe(event, self.database.contents())
             case Kill():
-                await self.database.kill()
-                await asyncio.sleep(0.005)  # see allowed.py
+                await self._kill()
             case Swap():
                 await self._observe(event, self.swap())
             case Abandon():
@@ -123,13 +120,13 @@ class Run:
             raise ApplicationError
 
     async def _step(self, conn, step, catches):
-        """Run a step of a lease, or a shortcut if `conn` is None."""
+        """Run a step of a lease, or one that stands alone if `conn` is None."""
         # The pool may raise where the driver rolls back in silence. Catching that keeps the
         # two runs in step.
         catches = catches or isinstance(step, Savepoint) or step == Call("commit")
         for _ in range(step.times if isinstance(step, Call) else 1):
             try:
-                await self._observe(step, self._perform(conn, step))
+                await self._observe(step, self.perform(conn, step))
             except Exception:
                 await self.after_step(conn, self.outcomes[-1])
                 if not catches:
@@ -137,7 +134,7 @@ class Run:
             else:
                 await self.after_step(conn, self.outcomes[-1])
 
-    async def _perform(self, conn, step):
+    async def perform(self, conn, step):
         match step:
             case Call():
                 return await self.call(conn, step)
@@ -146,10 +143,17 @@ class Run:
             case Timeout(call):
                 async with asyncio.timeout(None) as timeout:
                     return await self._expire_once_running(timeout, conn, call)
+            case Migrate(sql, through_pool):
+                return await (self.migrate(sql) if through_pool else self.database.migrate(sql))
             case Savepoint():
                 return await self._savepoint(conn, step)
             case Kill():
-                return await self.database.kill()
+                return await self._kill()
+
+    async def _kill(self):
+        await self.database.kill()
+        for _ in range(4):  # lets the loop read each socket's last message, and then its end
+            await asyncio.sleep(POLL_INTERVAL)
 
     async def _expire_once_running(self, timeout, conn, call):
         async def watch():
@@ -271,7 +275,6 @@ class BareRun(Run):
                 result = await self.call(conn, call, endless)
                 await self.driver.commit(conn)
                 return result
-        await self._fail_if_refused(conn)
         if not endless:
             return await self.driver.call(conn, call)
         # Some drivers leave a cancelled statement running. The pool promises to stop it.
@@ -283,15 +286,16 @@ class BareRun(Run):
             await asyncio.gather(running, return_exceptions=True)
             raise
 
-    async def _fail_if_refused(self, conn):
-        if refusal := self._refused.get(len(self.outcomes)):
-            if self.driver.aborts_transaction(refusal.error):
-                await self.driver.execute(conn, "select no_such_column", ())
-            raise ApplicationError
+    async def perform(self, conn, step):
+        refusal = self._refused.get(len(self.outcomes))
+        if refusal is None or refusal.step != step:
+            return await super().perform(conn, step)
+        if conn is not None and self.driver.aborts_transaction(refusal.error):
+            await self.driver.execute(conn, "select no_such_column", ())
+        raise ApplicationError
 
     async def migrate(self, sql):
         async with self.borrow(Acquire()) as conn:
-            await self._fail_if_refused(conn)
             await self.driver.script(conn, sql)
 
     async def swap(self):

@@ -59,10 +59,11 @@ TIME_ZONES = Topic(
     init=("set time_zone = '+04:00'",),
 )
 TEXT_FORMATS = Topic(
+    schema=("create table words (word text)",),
     statements=(
-        Write("insert into t (n, note) values (1, ?)", "é", "a\\b", "it's"),
+        Write("insert into words values (?)", "é", "a\\b", "it's"),
         Read("select 'a' || 'b', char_length('é') as n, 1 / 3"),
-        Read("select hex(note) from t order by 1 limit 20"),
+        Read("select hex(word) from words order by 1 limit 20"),
     ),
     changes=("set names latin1", "set sql_mode = 'NO_BACKSLASH_ESCAPES'", "set sql_mode = 'ANSI'"),
     settings=({"sql_mode": "NO_BACKSLASH_ESCAPES"}, {"div_precision_increment": 2}),

@@ -4,6 +4,7 @@ import contextlib
 from decimal import Decimal
 
 import asyncpg
+import psutil
 
 from tests.rig import eventually
 
@@ -115,7 +116,7 @@ TEXT_FORMATS = Topic(
     statements=(
         Read("select '01/02/2024'::date::text, '-1 2:00'::interval::text"),
         Write("insert into t (note) values (?)", "é"),
-        Read("select 'é', length('é'), length('a\\\\b')"),
+        Read("select chr(233), length('a\\\\b')"),
         Read("select count(*) from (values (1), (null)) as v (n) where n = null"),
     ),
     changes=(
@@ -153,7 +154,7 @@ ROLES = Topic(
         INSERT,
         DELETE,
         Read("select current_user::text, session_user::text"),
-        Read("select current_setting('app.tenant', true)"),
+        Statement("select current_setting('app.tenant', true)"),
     ),
     changes=(
         "set role pg_monitor",
@@ -301,9 +302,5 @@ class Postgres:
         )
 
     async def kill(self):
-        async def are_gone():
-            return not await self._conn.fetch(f"select {_OTHERS} and pid = any($1)", pids)
-
         killed = await self._conn.fetch(f"select pid, pg_terminate_backend(pid) {_OTHERS}")
-        if pids := [pid for pid, _ in killed]:
-            await eventually(are_gone, interval=0.002)
+        await eventually(lambda: not any(psutil.pid_exists(pid) for pid, _ in killed))

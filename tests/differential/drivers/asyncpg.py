@@ -37,8 +37,6 @@ class Asyncpg(Driver):
     def is_connection_lost(self, error):
         if isinstance(error, asyncpg.InterfaceError):
             return "connection is closed" in str(error)
-        if isinstance(error, asyncpg.InternalClientError):  # between the last error and the EOF
-            return "another operation (2) is in progress" in str(error)
         lost = asyncpg.ConnectionDoesNotExistError, asyncpg.AdminShutdownError, ConnectionError
         return isinstance(error, lost)
 
@@ -71,7 +69,7 @@ class Asyncpg(Driver):
         return Status.WRITTEN if answer == "SELECT 1" else Status.UNSURE
 
     async def commit(self, conn):
-        await conn.execute("commit")
+        return await conn.execute("commit")
 
     async def rollback(self, conn):
         await conn.execute("rollback")
