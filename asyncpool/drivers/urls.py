@@ -18,6 +18,9 @@ from asyncpool.base.errors import ConfigError
 
 _MEMORY = ":memory:"
 _SCHEME = re.compile(r"[a-z][\w+.-]*(?=://)|(?:sqlite(?:\+\w+)?|file)(?=:)", re.I | re.A)
+_KEYWORD = re.compile(  # libpq's name=value, or name='a value'
+    r"\s*([\w.]+)\s*=\s*+(?:'((?:\\.|[^\\'])*)'|(?!')((?:\\.?|[^\\\s])*))", re.S | re.A
+)
 _HOST = re.compile(r"(?:\[(?P<ipv6>[\w:.%-]+)\]|(?P<name>[^:\[\]]*))(?::(?P<port>[^:]*))?")
 _SECRET_NAME = r"(pas+w\w*?d|pwd|secret|\bpass\b)"  # misspelled, or in another client's words
 _EMBEDDED_SECRET = re.compile(rf"{_SECRET_NAME}\s*=|[?;&]\s*{_SECRET_NAME}|://[^/]*:.*@", re.I)
@@ -79,7 +82,7 @@ class SqliteUrl:
 
 
 def clean_url(url: object) -> str:
-    """Return the plain text of a URL, a URL object, a secret that holds one, or a SQLite path."""
+    """Return the plain URL for text, a URL object, a secret that holds one, or a SQLite path."""
     text = _text_of(url)
     from_jdbc = False
     previous = None
@@ -92,6 +95,8 @@ def clean_url(url: object) -> str:
             text, from_jdbc = text[5:], True
     if not text:
         raise ConfigError("The database URL is empty. Is DATABASE_URL, or its like, set?")
+    if re.match(r"\w+\s*=", text, re.A):
+        return _url_from_keywords(text)
     if scheme := _SCHEME.match(text):
         text = scheme[0].lower() + text[scheme.end() :]
     if from_jdbc and text.startswith("postgres") and not re.search("[?&]ssl(mode|factory)=", text):
@@ -106,7 +111,7 @@ def scheme_of(url: str) -> str:
         return scheme[0]
     raise ConfigError(
         "The database URL does not start with a scheme. Write postgresql://user@host/database "
-        "for a server (not host=... dbname=...), sqlite:///app.db or a pathlib.Path for a file, "
+        "or host=... dbname=... for a server, sqlite:///app.db or a pathlib.Path for a file, "
         "or sqlite:///:memory:."
     )
 
@@ -226,6 +231,20 @@ def _text_of(url: object) -> str:
     return text
 
 
+def _url_from_keywords(text: str) -> str:
+    """Rewrite libpq's `host=db dbname=orders`."""
+    named, position = {}, 0
+    while position < len(text):
+        if not (item := _KEYWORD.match(text, position)):
+            raise ConfigError(
+                "The connection string is not a list of name=value. Put single quotes around a "
+                "value that has spaces, and a backslash before a quote or backslash in it."
+            )
+        value = re.sub(r"\\(.?)", r"\1", item[2] or item[3] or "", flags=re.S)
+        named[item[1]], position = quote(os.fsencode(value), safe=""), item.end()
+    return "postgresql://?" + "&".join(f"{name}={value}" for name, value in named.items())
+
+
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
@@ -261,7 +280,7 @@ def _refuse_embedded_secret(*parts: str) -> None:
     if any(_EMBEDDED_SECRET.search(_CUSTOM_SETTING.sub("", part)) for part in parts):
         raise ConfigError(
             "The database URL has a password inside another of its parts. Check the separators: "
-            "? goes before the first parameter, and & between parameters."
+            "? goes before the first parameter and & between them, or spaces in host=... form."
         )
 
 

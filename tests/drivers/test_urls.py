@@ -76,7 +76,7 @@ def test_scheme(url, scheme):
     assert scheme_of(url) == scheme
 
 
-@pytest.mark.parametrize("url", ["app.db", "db:5432/x", "app:pw@db/x", "host=db password=pw"])
+@pytest.mark.parametrize("url", ["app.db", "db:5432/x", "app:pw@db/x"])
 def test_a_url_without_a_scheme_gets_advice(url):
     with pytest.raises(ConfigError, match="sqlite:///app"):
         scheme_of(url)

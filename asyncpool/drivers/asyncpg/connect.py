@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import functools
+import os
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,8 +14,14 @@ from urllib.parse import urlencode
 import asyncpg
 
 from asyncpool.base.errors import ConfigError
+from asyncpool.drivers.postgres import libpq
 from asyncpool.drivers.postgres.hosts import Failure, HostSelector, Server, list_servers
-from asyncpool.drivers.postgres.parameters import LIBPQ_KEYWORDS, ConnectionString, keep_alive
+from asyncpool.drivers.postgres.parameters import (
+    SSL_MODES,
+    ConnectionString,
+    keep_alive,
+    with_defaults,
+)
 
 if TYPE_CHECKING:
     Connection = asyncpg.Connection[asyncpg.Record]
@@ -20,7 +29,6 @@ if TYPE_CHECKING:
 # Keywords that asyncpg takes as arguments, with their types, and those it takes only in a DSN.
 _ARGUMENTS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("user", "password", "passfile", "krbsrvname", "gsslib"), str),
-    **dict.fromkeys(("service", "servicefile"), str),
     "command_timeout": lambda seconds: float(seconds) or None,
     "statement_cache_size": int,
     "max_cached_statement_lifetime": int,
@@ -30,7 +38,6 @@ _TLS_KEYWORDS = """sslrootcert sslcert sslkey sslpassword sslcrl sslnegotiation
     ssl_min_protocol_version ssl_max_protocol_version""".split()  # noqa: SIM905
 # What asyncpg cannot do, with the values that ask nothing of it.
 _UNSUPPORTED = {
-    "channel_binding": ("disable", "prefer"),
     "gssdelegation": ("0",),
     "gssencmode": ("disable", "prefer"),
     "min_protocol_version": ("3.0",),
@@ -40,7 +47,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(("require_auth", "requirepeer", "sslcrldir", "sslkeylogfile"), ()),
     **dict.fromkeys(("oauth_issuer", "scram_client_key", "sslidentity", "sslhostnameverifier"), ()),
 }
-_CLIENT_KEYWORDS = {*LIBPQ_KEYWORDS, *_ARGUMENTS, *_UNSUPPORTED, "prepare_threshold"}
+_CLIENT_KEYWORDS = {*libpq.KEYWORDS, *_ARGUMENTS, *_UNSUPPORTED, "prepare_threshold", "servicefile"}
 _CLIENT_KEYWORDS -= {"application_name", "client_encoding", "options"}
 # What a session can set, apart from the families below and extensions' dotted names.
 _SERVER_SETTINGS = """application_name array_nulls backend_flush_after backslash_quote
@@ -79,7 +86,8 @@ class ConnectionFactory:
         parsed = _parse(url)
         self._keywords = parsed.keywords
         self._connect = connect
-        self._hosts = HostSelector(_classify, _terminate, resolves_names=False)
+        # A function of the user's may reach names that do not resolve here.
+        self._hosts = HostSelector(_classify, _terminate, resolves_names=connect is None)
         self.pool_options: Mapping[str, str] = parsed.pool_options
         #: The size that the connection string itself asks for, if it does.
         self.statement_cache_size = _arguments(parsed.keywords).get("statement_cache_size")
@@ -91,6 +99,8 @@ class ConnectionFactory:
     def address(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The first host with its port, the user and the database, for logs and traces."""
         keywords, rest = self._merge(arguments)
+        with contextlib.suppress(ConfigError, OSError):  # connecting will report it
+            keywords = with_defaults(keywords)
         host, port, address, _ = list_servers(keywords)[0]
         return {
             "host": host or address or None,
@@ -101,9 +111,14 @@ class ConnectionFactory:
 
     async def connect(self, arguments: Mapping[str, Any], timeout: float | None) -> Connection:
         """Connect, allowing each host `timeout` seconds. `arguments` override the string."""
+        if self._connect is not None and not self._keywords:
+            # The function finds the server itself, and PGHOST must not overrule it.
+            given = {k: v for k, v in arguments.items() if v is not None and k != "timeout"}
+            return await self._open({}, given)
         keywords, rest = self._merge(arguments)
+        keywords = with_defaults(keywords)
         timeout = rest.pop("timeout", timeout)
-        arguments = _arguments(keywords) | rest
+        arguments = _arguments(keywords) | _tls_arguments(keywords, rest.pop("ssl", None)) | rest
         if settings := _server_settings(keywords) | dict(rest.get("server_settings", {})):
             arguments["server_settings"] = settings
         open_one = functools.partial(self._connect_to, keywords, arguments)
@@ -116,7 +131,9 @@ class ConnectionFactory:
         keywords = self._keywords | (_parse(rest.pop("dsn")).keywords if "dsn" in rest else {})
         if rest.get("host"):
             keywords.pop("hostaddr", None)
-        for name in ("host", "port", "target_session_attrs"):
+        if isinstance(mode := rest.get("ssl"), str) and mode.replace("_", "-") in SSL_MODES:
+            keywords["sslmode"] = rest.pop("ssl").replace("_", "-")
+        for name in ("host", "port", "service", "servicefile", "target_session_attrs"):
             if value := rest.pop(name, None):
                 values = value if isinstance(value, list | tuple) else [value]
                 keywords[name] = ",".join(v if isinstance(v, str) else str(v) for v in values)
@@ -126,11 +143,14 @@ class ConnectionFactory:
         self, keywords: Mapping[str, str], arguments: dict[str, Any], server: Server
     ) -> Connection:
         place = {
-            "host": server.address or server.host,
-            "port": "port" in keywords and server.port,
+            "host": server.host or server.address,
+            "port": (server.port != 5432 or "port" in keywords) and server.port,
             "target_session_attrs": "target_session_attrs" in keywords and server.target,
+            "loop": (self._connect is None or server.address) and _Loop(server.address),
         }
-        arguments = arguments | {name: value for name, value in place.items() if value}
+        return await self._open(keywords, arguments | {k: v for k, v in place.items() if v})
+
+    async def _open(self, keywords: Mapping[str, str], arguments: dict[str, Any]) -> Connection:
         conn: Connection = await (self._connect or asyncpg.connect)(**arguments, timeout=None)
         try:
             if sock := conn._transport.get_extra_info("socket"):  # type: ignore[attr-defined]
@@ -139,6 +159,39 @@ class ConnectionFactory:
             conn.terminate()
             raise
         return conn
+
+
+class _Loop:
+    """The running loop, as asyncpg's `loop` argument, with its sockets sent to one address.
+
+    asyncpg has no `hostaddr`. This way it keeps the host's name for the certificate, SNI, Kerberos
+    and the password file, and its cancel requests reach the server that has the session.
+    """
+
+    __slots__ = ("_loop", "_address")
+
+    def __init__(self, address: str) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._address = address
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loop, name)
+
+    async def create_connection(
+        self, factory: Callable[[], asyncio.Protocol], host: str, port: int, **options: Any
+    ) -> tuple[asyncio.Transport, asyncio.Protocol]:
+        if options.get("ssl"):
+            options["server_hostname"] = host
+        # asyncpg's protocol comes last: one that is made and then cancelled logs an error.
+        transport, _ = await self._loop.create_connection(
+            asyncio.Protocol, self._address or host, port, **options
+        )
+        if transport.is_closing():
+            raise ConnectionResetError(f"{host} closed the connection")
+        protocol = factory()
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
+        return transport, protocol
 
 
 def _parse(url: object) -> ConnectionString:
@@ -163,25 +216,34 @@ def _arguments(keywords: Mapping[str, str]) -> dict[str, Any]:
         arguments["database"] = keywords["dbname"]
     if keywords.get("prepare_threshold") in ("0", "none"):  # JDBC's and psycopg's "never"
         arguments["statement_cache_size"] = 0
-    return arguments | _tls_arguments(keywords)
-
-
-def _tls_arguments(keywords: Mapping[str, str]) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"ssl": keywords["sslmode"]} if "sslmode" in keywords else {}
-    tls = {name: keywords[name] for name in _TLS_KEYWORDS if keywords.get(name)}
-    if {"host", "hostaddr"} <= keywords.keys() and keywords.get("sslmode") == "verify-full":
-        raise ConfigError("With hostaddr, asyncpg cannot verify the host name.")
-    if tls.get("sslrootcert") == "system":
-        del tls["sslrootcert"]
-        if tls.keys() - {"sslnegotiation"}:
-            raise ConfigError(
-                "asyncpg cannot combine the system's root certificates with other TLS files "
-                "or versions. Name a file in sslrootcert, or an SSLContext in connect_args."
-            )
-        arguments["ssl"] = True
-    if tls or "service" in keywords:
-        arguments["dsn"] = f"postgresql://?{urlencode(tls)}"
     return arguments
+
+
+def _tls_arguments(keywords: Mapping[str, str], given: object) -> dict[str, Any]:
+    """asyncpg's `ssl` and `dsn`. `given` is the `ssl` of `connect_args`, unless that is a mode."""
+    tls = {name: keywords[name] for name in _TLS_KEYWORDS if keywords.get(name)}
+    mode = keywords.get("sslmode") if given is None else given
+    if keywords.get("channel_binding") == "require":
+        # asyncpg has none. Its purpose is to authenticate the server, and a certificate does too.
+        is_unverified = given not in (None, True) and not getattr(given, "check_hostname", False)
+        uses_tcp = all(s.address or s.host[:1] not in "/@" for s in list_servers(keywords))
+        if mode == "disable" or is_unverified or not uses_tcp:
+            raise ConfigError(
+                "On asyncpg, channel_binding=require needs TLS with a check of the host name, "
+                "which a Unix socket, sslmode=disable or the ssl in connect_args rules out."
+            )
+        mode = given or "verify-full"
+        if not os.path.exists(os.path.expanduser("~/.postgresql/root.crt")):
+            tls.setdefault("sslrootcert", "system")
+    if tls.get("sslrootcert") == "system" and given is None:
+        if mode != "verify-full":
+            raise ConfigError(f"sslrootcert=system needs sslmode=verify-full, not {mode}.")
+        paths = ssl.get_default_verify_paths()
+        tls["sslrootcert"] = paths.cafile or paths.openssl_cafile
+        if len(tls) == 1 and not os.path.exists(os.path.expanduser("~/.postgresql")):
+            mode, tls = True, {}  # also finds roots that are not in one file, but takes no others
+    arguments = {"ssl": mode, "dsn": f"postgresql://?{urlencode(tls)}" if tls else None}
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _server_settings(keywords: Mapping[str, str]) -> dict[str, str]:

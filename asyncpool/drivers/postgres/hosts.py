@@ -192,6 +192,10 @@ def _needs_lookup(server: Server) -> bool:
 
 async def _look_up(server: Server) -> list[Server]:
     loop = asyncio.get_running_loop()
-    found = await loop.getaddrinfo(server.host, server.port, type=socket.SOCK_STREAM)
+    try:
+        found = await loop.getaddrinfo(server.host, server.port, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        error.strerror = f"cannot resolve {server.host}: {error.strerror}"
+        raise
     places = dict.fromkeys((str(entry[4][0]), int(entry[4][1])) for entry in found)
     return [server._replace(address=address, port=port) for address, port in places]

@@ -5,29 +5,22 @@ Other clients' spellings become libpq's keywords here. A driver maps those to it
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping
 
 from asyncpool.base.errors import ConfigError
 from asyncpool.base.parsing import BOOLEANS
+from asyncpool.drivers.postgres import libpq
 from asyncpool.drivers.sockets import Socket, enable_keepalive
 from asyncpool.drivers.urls import parse_server_url
 
 SCHEMES = ("postgresql", "postgres", "postgis", "pgsql")
 SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")  # weakest first
-LIBPQ_KEYWORDS = """application_name channel_binding client_encoding connect_timeout dbname
-    fallback_application_name gssdelegation gssencmode gsslib host hostaddr keepalives
-    keepalives_count keepalives_idle keepalives_interval krbsrvname load_balance_hosts
-    max_protocol_version min_protocol_version oauth_client_id oauth_client_secret oauth_issuer
-    oauth_scope options passfile password port replication require_auth requirepeer
-    scram_client_key scram_server_key service ssl_max_protocol_version ssl_min_protocol_version
-    sslcert sslcertmode sslcompression sslcrl sslcrldir sslkey sslkeylogfile sslmode
-    sslnegotiation sslpassword sslrootcert sslsni target_session_attrs tcp_user_timeout
-    user""".split()  # noqa: SIM905
 
 # Names are looked up in lower case, without underscores. The others are JDBC's, Prisma's and
 # SQLAlchemy's.
-_SPELLINGS = {name.replace("_", ""): name for name in LIBPQ_KEYWORDS} | {
+_SPELLINGS = {name.replace("_", ""): name for name in libpq.KEYWORDS} | {
     "currentschema": "search_path",
     "kerberosservername": "krbsrvname",
     "preparedstatementcachesize": "statement_cache_size",
@@ -42,9 +35,10 @@ _POOL_OPTIONS = {
     "pooltimeout": "acquire_timeout",
 }
 # Tuning of other clients' internals, and hosting providers' markers.
-_WITHOUT_EFFECT = """assumeminserverversion binarytransfer defaultrowfetchsize loggerlevel
-    preparedstatementcachequeries preparedstatementcachesizemib rewritebatchedinserts stringtype
-    supa tcpnodelay uselibpqcompat""".split()  # noqa: SIM905
+_WITHOUT_EFFECT = """assumeminserverversion binaryparameters binarytransfer defaultrowfetchsize
+    loggerlevel preparedstatementcachequeries preparedstatementcachesizemib reconnect
+    rewritebatchedinserts stringtype supa tcpnodelay uselibpqcompat workaround
+    """.split()  # noqa: SIM905
 
 
 def _one_of(*words: str, **synonyms: str) -> Callable[[str], str]:
@@ -119,7 +113,7 @@ _READERS = {
 }
 
 
-def read_value(name: str, text: str, where: str) -> str:
+def _read_value(name: str, text: str, where: str) -> str:
     """Check one keyword's value. The error says `where` it was, and does not quote it."""
     try:
         return _READERS.get(name, str)(text)
@@ -150,22 +144,41 @@ class ConnectionString:
             squashed = written.lower().replace("_", "")
             name = _SPELLINGS.get(squashed, written.lower())
             if option := _POOL_OPTIONS.get(squashed):
-                # To libpq, JDBC and Prisma a timeout of zero is no limit.
-                text = "none" if text.strip() == "0" and option != "max_size" else text
                 if text and (written == option or option not in parts.pool_options):
-                    self.pool_options[option] = text
+                    self.pool_options[option] = (
+                        text if option == "max_size" else _zero_as_none(text)
+                    )
             elif written in parts.pool_options:
                 self.pool_options[written] = text
             elif squashed not in _WITHOUT_EFFECT and (text or name not in _READERS):
-                self.keywords[name] = read_value(name, text, f"{written} in the database URL")
+                self.keywords[name] = _read_value(name, text, f"{written} in the database URL")
         _translate(self.keywords)
         _translate_tls(self.keywords)
+        with contextlib.suppress(ConfigError, OSError):  # connecting will report it
+            if seconds := with_defaults(self.keywords).get("connect_timeout"):
+                self.pool_options.setdefault("connect_timeout", _zero_as_none(seconds))
 
     def refuse_all_but(self, known: Collection[str], advice: str, pattern: str = "") -> None:
         """Raise for a keyword that is not in `known`, and does not match `pattern`."""
         for name in self.keywords:
             if name not in known and not re.fullmatch(pattern, name):
                 raise self._url.unknown_parameter(name, known, advice)
+
+
+def with_defaults(keywords: Mapping[str, str]) -> dict[str, str]:
+    """Fill in what is left out from the service file, and then from the PG* variables."""
+    complete = dict(keywords)
+    for name, text, where in libpq.defaults(keywords):
+        if name not in complete and (text or name not in _READERS):
+            complete[name] = _read_value(name, text, where)
+    if complete.get("sslrootcert") == "system":
+        complete.setdefault("sslmode", "verify-full")
+    return complete
+
+
+def _zero_as_none(seconds: str) -> str:
+    """To libpq, JDBC and Prisma a timeout of zero is no limit, and to libpq so is less."""
+    return "none" if re.fullmatch(r"0|-\d+", seconds.strip()) else seconds
 
 
 def _translate(keywords: dict[str, str]) -> None:

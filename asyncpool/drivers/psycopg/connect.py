@@ -9,8 +9,9 @@ from typing import Any
 import psycopg
 from psycopg import pq
 
+from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.postgres.hosts import Failure, HostSelector, Server, list_servers
-from asyncpool.drivers.postgres.parameters import ConnectionString, keep_alive
+from asyncpool.drivers.postgres.parameters import ConnectionString, keep_alive, with_defaults
 
 Connection = psycopg.AsyncConnection[Any]
 
@@ -39,16 +40,14 @@ class ConnectionFactory:
     async def connect(self, arguments: Mapping[str, Any], timeout: float | None) -> Connection:
         """Connect, allowing each host `timeout` seconds. `arguments` override the string."""
         keywords, rest = self._merge(arguments)
+        keywords = _with_defaults(keywords)
         cache_size = rest.pop("prepared_max", None)
 
         async def connect_to(server: Server) -> Connection:
-            place = {
-                "host": server.host,
-                "hostaddr": server.address,
-                "port": "port" in keywords and server.port,
-                "target_session_attrs": "target_session_attrs" in keywords and server.target,
-            }
-            chosen = keywords | {name: value for name, value in place.items() if value}
+            own = {"host": server.host, "port": server.port, "target_session_attrs": server.target}
+            chosen: dict[str, Any] = {name: own.get(name, keywords[name]) for name in keywords}
+            if server.address or "hostaddr" in chosen:
+                chosen["hostaddr"] = server.address
             return await self._connection_class.connect(**chosen, **rest)
 
         try:
@@ -94,6 +93,17 @@ def _parse(url: object) -> ConnectionString:
     parsed = ConnectionString(url)
     parsed.refuse_all_but(_URL_KEYWORDS, "Server settings go in settings={...}.")
     return parsed
+
+
+def _with_defaults(keywords: dict[str, str]) -> dict[str, str]:
+    """libpq would fill these in, but the hosts must be known first, and psycopg skips a service."""
+    try:
+        complete = with_defaults(keywords)
+    except (ConfigError, OSError):
+        return keywords  # libpq may know better, as with a service in LDAP, or else says why not
+    if "connect_timeout" in complete:
+        complete["connect_timeout"] = keywords.get("connect_timeout", "0")  # the pool took it over
+    return {name: value for name, value in complete.items() if name in _LIBPQ_KEYWORDS}
 
 
 def _classify(error: BaseException) -> Failure:

@@ -49,12 +49,13 @@ async def arguments_for(url):
         ("prepareThreshold=0", {"statement_cache_size": 0}),
         ("socketTimeout=2", {"command_timeout": 2}),
         ("targetServerType=secondary", {"target_session_attrs": "read-only"}),
-        ("hostaddr=127.0.0.1&port=7", {"host": "127.0.0.1", "port": 7}),
+        ("channelBinding=require", {"ssl": True}),
+        ("workaround=supabase-pooler.vercel&supa=base-pooler.x&reconnect=true", {}),
         ("channel_binding=prefer&gssencmode=disable&reWriteBatchedInserts=true&keepalives=1", {}),
     ],
 )
 async def test_parameters_become_asyncpg_keywords(query, keywords):
-    assert await arguments_for(f"postgresql://?{query}") == keywords
+    assert await arguments_for(f"postgresql://db?{query}") == {"host": "db", **keywords}
 
 
 async def test_jdbc_ssl_verifies_the_server_unless_told_not_to():
@@ -81,16 +82,12 @@ def test_pool_options_go_to_the_pool(client, query, options):
 @pytest.mark.parametrize(
     ("query", "complaint"),
     [
-        ("channel_binding=require", "cannot honour channel_binding.*psycopg"),
-        ("channelBinding=require", "cannot honour channel_binding"),
-        ("gssencmode=require", "cannot honour"),
+        ("gssencmode=require", "cannot honour gssencmode.*psycopg"),
         ("require_auth=scram-sha-256", "cannot honour"),
         ("requirepeer=postgres", "cannot honour"),
         ("sslcrldir=/crl", "cannot honour"),
         ("ssl=true&sslmode=prefer", "ask for require"),
         ("sslrootcert=system&sslmode=require", "ask for verify-full"),
-        ("sslrootcert=system&sslcrl=/crl", "cannot combine"),
-        ("hostaddr=127.0.0.1&sslmode=verify-full", "hostaddr"),
         ("sslmode=required", "sslmode.*one of"),
         ("sslmod=require", "Did you mean sslmode"),
         ("statement_timout=1", "Did you mean statement_timeout"),
