@@ -36,7 +36,7 @@ def pytest_addoption(parser):
         "--loop",
         choices=list(_LOOP_FACTORIES),
         default="asyncio",
-        help="the event loop for async tests; uvloop leaves out tests that it cannot affect",
+        help="the event loop for async tests; uvloop leaves out tests that need no loop or library",
     )
 
 
@@ -48,10 +48,12 @@ def pytest_asyncio_loop_factories(config, item):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("loop") == "asyncio":
         return
+    # The rest use a virtual clock and no library, or check the docs and the types.
+    run_once = {config.rootpath / "tests" / folder for folder in ("", "base", "core")}
     affected, others = [], []
     for item in items:
         uses_loop = is_async_test(item) or "loop_factory" in getattr(item, "fixturenames", ())
-        (affected if uses_loop else others).append(item)
+        (affected if uses_loop or item.path.parent not in run_once else others).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = affected
 
