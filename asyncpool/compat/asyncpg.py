@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import inspect
-from collections.abc import Mapping
 from sys import _getframe
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
 
 import asyncpg
 
-from asyncpool import pool
-from asyncpool.base import errors
-from asyncpool.base.config import (
-    POOL_DEFAULT,
-    Hook,
-    Options,
-    Seconds,
-    is_pool_option,
-)
-from asyncpool.base.errors import ConfigError
+import asyncpool
+from asyncpool import CloseReason, ConfigError, Lease, Options
+from asyncpool.base.config import POOL_DEFAULT, Hook, Seconds, is_pool_option
 from asyncpool.base.parsing import parse_seconds
-from asyncpool.base.stats import CloseReason
-from asyncpool.core import lease
+from asyncpool.compat.asyncpg_connector import (
+    CompatConnector,
+    Connect,
+    as_connect_error,
+    queries_run,
+)
 from asyncpool.core.cleanup import Cleanup
-from asyncpool.drivers.asyncpg.retarget import Connect, RetargetableConnector, queries_run
 
 if TYPE_CHECKING:
     _Connection = asyncpg.Connection[asyncpg.Record]
@@ -39,7 +33,7 @@ _CONNECT_KEYWORDS = inspect.signature(asyncpg.connect).parameters
 _ASYNCPG_POOL_MODULE = vars(asyncpg.pool)
 
 
-class PoolClosed(errors.PoolClosed, asyncpg.InterfaceError):
+class PoolClosed(asyncpool.PoolClosed, asyncpg.InterfaceError):
     """Also the error that asyncpg raises for a pool that is not open."""
 
 
@@ -71,8 +65,9 @@ def create_pool(
             raise TypeError(f"{given!r} is not a subclass of asyncpg.{base.__name__}")
     if not max_queries > 0:
         raise ConfigError(f"max_queries must be more than zero; got {max_queries!r}")
-    connector = RetargetableConnector(dsn, connect)
     own = {name: keywords.pop(name) for name in list(keywords) if _is_ours(name, connect)}
+    classes = {"connection_class": connection_class, "record_class": record_class}
+    connector = CompatConnector(dsn, keywords, connect, classes)
     chosen = {"max_size": max_size, "min_total": min_size, "reset": reset}
     chosen |= {"init": init, "setup": setup, "connect_timeout": keywords.get("timeout")}
     idle = parse_seconds("max_inactive_connection_lifetime", max_inactive_connection_lifetime)
@@ -83,8 +78,12 @@ def create_pool(
         **{name: value for name, value in chosen.items() if value is not None},
         **own,
     }
-    classes = {"connection_class": connection_class, "record_class": record_class}
-    return Pool(connector, options, classes, keywords, init_size, max_queries)
+    pool = Pool(connector, options, init_size, max_queries)
+    resets = ("reset", "get_reset_query")
+    is_stock = all(getattr(connection_class, n) is getattr(asyncpg.Connection, n) for n in resets)
+    if not is_stock and "reset" not in options and not pool.config.pgbouncer:
+        pool.reconfigure(reset=lambda conn: conn.reset())
+    return pool
 
 
 def _is_ours(keyword: str, connect: Connect | None) -> bool:
@@ -94,7 +93,7 @@ def _is_ours(keyword: str, connect: Connect | None) -> bool:
     return connect is None and keyword not in _CONNECT_KEYWORDS and is_pool_option(keyword)
 
 
-class _Lease(lease.Lease[_Connection]):
+class _Lease(Lease[_Connection]):
     __slots__ = ("max_queries",)
 
     max_queries: float
@@ -102,15 +101,13 @@ class _Lease(lease.Lease[_Connection]):
     async def __aenter__(self) -> _Connection:
         try:
             return await super().__aenter__()
-        except errors.PoolClosed as error:
+        except asyncpool.PoolClosed as error:
             raise PoolClosed(*error.args) from None
-        except errors.PoolTimeout as error:
-            # asyncpg would have raised the failure to connect itself.
-            cause = error.__cause__
-            if not isinstance(cause, asyncpg.PostgresError | ConnectionError):
+        except asyncpool.PoolTimeout as error:
+            if not isinstance(failure := error.__cause__, Exception):
                 raise
-            kinds: Any = (type(error), type(cause))
-            raise _error_type(kinds)(*error.args) from cause
+            refusal = as_connect_error(error, failure)
+        raise refusal  # out here, as the timeout is no part of the failure's own context
 
     def end(self, audit: bool = False) -> Cleanup | None:
         if self.used and self.conn is not None and queries_run(self.conn) >= self.max_queries:
@@ -118,27 +115,19 @@ class _Lease(lease.Lease[_Connection]):
         return super().end(audit)
 
 
-@functools.cache
-def _error_type(bases: tuple[type[Exception], ...]) -> type[Exception]:
-    return type(bases[0].__name__, bases, {"__module__": __package__})
-
-
-class Pool(pool.Pool[_Connection], _AsyncpgPool):
+class Pool(asyncpool.Pool[_Connection], _AsyncpgPool):
     """An `asyncpool.Pool` that is also an `asyncpg.Pool`. Make one with `create_pool`."""
 
     def __init__(
         self,
-        connector: RetargetableConnector,
+        connector: CompatConnector,
         options: dict[str, Any],
-        classes: Mapping[str, type[Any]],
-        keywords: Mapping[str, Any],
         init_size: int | None,
         max_queries: float,
     ) -> None:
-        self._retarget = connector.retarget
+        super().__init__(connector, **options)
+        self._set_arguments = connector.set_arguments
         self._max_queries = max_queries
-        self._arguments = _Arguments(classes, keywords, options.get("connect_args"))
-        super().__init__(connector, **{**options, "connect_args": self._arguments})
 
         config = self.config
         if "min_total" not in options:
@@ -149,11 +138,6 @@ class Pool(pool.Pool[_Connection], _AsyncpgPool):
             raise ConfigError(f"init_size ({init_size}) must be between min_size and max_size")
         if self._init_size == 0 and "open_timeout" not in options:
             self.reconfigure(open_timeout=None)
-        kind = classes["connection_class"]
-        resets = ("reset", "get_reset_query")
-        has_own_reset = any(getattr(kind, n) is not getattr(asyncpg.Connection, n) for n in resets)
-        if has_own_reset and "reset" not in options and not config.pgbouncer:
-            self.reconfigure(reset=lambda conn: conn.reset())
 
     async def open(self) -> Self:
         """Start the pool and make `init_size` connections, or raise what stopped that."""
@@ -186,7 +170,7 @@ class Pool(pool.Pool[_Connection], _AsyncpgPool):
 
     def acquire(  # type: ignore[override]
         self, *, timeout: Seconds = None, label: object = None
-    ) -> lease.Lease[_Connection]:
+    ) -> Lease[_Connection]:
         """Borrow a connection. Without a `timeout`, the pool's `acquire_timeout` applies."""
         caller = _getframe(1)
         if caller.f_globals is _ASYNCPG_POOL_MODULE:
@@ -195,7 +179,7 @@ class Pool(pool.Pool[_Connection], _AsyncpgPool):
 
     def new_lease(
         self, timeout: Seconds, label: object, caller: FrameType, **options: Any
-    ) -> lease.Lease[_Connection]:
+    ) -> Lease[_Connection]:
         # What is left of a deadline may be less than nothing, which asyncpg allows.
         limit = 0 if isinstance(timeout, int | float) and timeout < 0 else timeout
         borrowed = super().new_lease(limit, label, caller, kind=_Lease)
@@ -206,10 +190,10 @@ class Pool(pool.Pool[_Connection], _AsyncpgPool):
     async def release(  # type: ignore[override]
         self, connection: _Connection, *, timeout: float | None = None
     ) -> None:
-        """Give a connection back. This never waits, so `timeout` has nothing to limit."""
+        """Give a connection back. The reset is not awaited, so `timeout` has nothing to limit."""
         try:
             borrowed = self.lease_of(connection)
-        except errors.PoolError as error:
+        except asyncpool.PoolError as error:
             raise asyncpg.InterfaceError(*error.args) from None
         await borrowed.release_and_wait()
 
@@ -222,22 +206,12 @@ class Pool(pool.Pool[_Connection], _AsyncpgPool):
 
     def set_connect_args(self, dsn: object = None, **keywords: Any) -> None:
         """Replace the DSN and all the keywords, for new connections. Those that exist stay."""
-        self._retarget(dsn)
-        self._arguments.keywords = keywords
+        self._set_arguments(dsn, keywords)
 
     async def expire_connections(self) -> None:
         """Replace every connection: the idle ones now, the lent ones as they come back."""
         if self.is_open:
             await super().expire_connections()
-
-    def reconfigure(self, **options: Any) -> None:
-        """Change asyncpool's options. `connect_args` go over the keywords of `create_pool`."""
-        if "connect_args" in options:
-            before = self._arguments
-            extra = self.config.changed(options).connect_args
-            options["connect_args"] = _Arguments(before.classes, before.keywords, extra)
-        super().reconfigure(**options)
-        self._arguments = options.get("connect_args", self._arguments)
 
     def is_closing(self) -> bool:
         """Whether the pool is closing or closed."""
@@ -263,18 +237,3 @@ class Pool(pool.Pool[_Connection], _AsyncpgPool):
     def get_max_size(self) -> int:
         """The most connections that the pool makes."""
         return self.config.max_size
-
-
-class _Arguments:
-    """The pool's `connect_args`: asyncpg's keywords, with the option of that name over them."""
-
-    def __init__(self, classes: Mapping[str, Any], keywords: Mapping[str, Any], extra: Any) -> None:
-        self.classes = classes
-        self.keywords = keywords
-        self._extra = extra or {}
-
-    async def __call__(self) -> Mapping[str, Any]:
-        extra = self._extra() if callable(self._extra) else self._extra
-        if inspect.isawaitable(extra):
-            extra = await extra
-        return {"loop": asyncio.get_running_loop(), **self.classes, **self.keywords, **extra}

@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import io
 import json
+import socket
+import ssl
 import sys
 from urllib.parse import urlsplit
 
@@ -35,6 +37,14 @@ def url(postgres):
     return postgres.url
 
 
+def require_parameters(create_pool, names):
+    if (
+        create_pool is asyncpg.create_pool
+        and names - inspect.signature(create_pool).parameters.keys()
+    ):
+        pytest.skip("this version of asyncpg has no init_size")
+
+
 def test_every_public_name_and_parameter_of_asyncpg_is_there():
     def parameters(function):
         found = inspect.signature(function).parameters.values()
@@ -44,7 +54,8 @@ def test_every_public_name_and_parameter_of_asyncpg_is_there():
     names = [name for name in dir(asyncpg.Pool) if not name.startswith("_")]
     pairs += [(getattr(asyncpg.Pool, name), getattr(compat.Pool, name)) for name in names]
     for theirs, ours in pairs:
-        assert parameters(ours)[: len(parameters(theirs))] == parameters(theirs), theirs
+        shared = [parameter for parameter in parameters(ours) if parameter in parameters(theirs)]
+        assert shared == parameters(theirs), theirs
 
 
 async def test_a_program_in_the_style_of_asyncpgs_manual(create_pool, postgres_url):
@@ -58,7 +69,7 @@ async def test_a_program_in_the_style_of_asyncpgs_manual(create_pool, postgres_u
 
     async with create_pool(postgres_url, min_size=2, max_size=3, init=init) as pool:
         assert isinstance(pool, asyncpg.Pool)
-        assert (pool.get_min_size(), pool.get_init_size(), pool.get_max_size()) == (2, 2, 3)
+        assert (pool.get_min_size(), pool.get_max_size()) == (2, 3)
         assert (pool.get_size(), pool.get_idle_size(), pool.is_closing()) == (2, 2, False)
         assert await pool.execute("create table t (id int, doc json)") == "CREATE TABLE"
         insert = "insert into t values ($1, $2)"
@@ -138,6 +149,54 @@ async def test_errors_from_connecting_still_catch(create_pool, url):
             await pool.acquire(timeout=1.5)
 
 
+class Refused(Exception):
+    def __init__(self, *, code):
+        super().__init__(f"refused with {code}")
+        self.code = code
+
+
+class Final(Exception):
+    def __init_subclass__(cls):
+        raise TypeError("this class is final")
+
+
+@pytest.mark.parametrize("hook", ["connect", "init"])
+@pytest.mark.parametrize(
+    ("failure", "attribute"),
+    [
+        (socket.gaierror(-2, "Name or service not known"), "errno"),
+        (ssl.SSLCertVerificationError(1, "certificate verify failed"), "strerror"),
+        (asyncpg.PostgresError.new({"C": "28P01", "M": "no", "D": "wrong password"}), "detail"),
+        (asyncpg.TargetServerAttributeNotMatched("no primary"), None),
+        (ValueError("unknown type: public.vector"), None),
+        (Refused(code=7), "code"),
+        (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid start byte"), "reason"),
+        (ExceptionGroup("two", [KeyError(), EOFError()]), "exceptions"),
+        (Final("final"), "args"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+async def test_any_error_of_connect_or_init_keeps_its_class(url, hook, failure, attribute):
+    async def fail(*args, **keywords):
+        raise failure
+
+    with pytest.raises(type(failure)):
+        await compat.create_pool(url, **ONE, **{hook: fail})
+    async with compat.create_pool(url, **ONE, **{hook: fail}, open_timeout=None) as pool:
+        await eventually(lambda: pool.connect_error)
+        with pytest.raises(type(failure)) as caught:
+            await pool.acquire(timeout=0.01)
+    error = caught.value
+    assert str(failure).splitlines()[0] in str(error)
+    assert error is failure or (isinstance(error, TimeoutError) and error.__cause__ is failure)
+    assert attribute is None or getattr(error, attribute) == getattr(failure, attribute)
+
+
+async def test_a_bad_dsn_raises_asyncpgs_error(create_pool):
+    with pytest.raises(asyncpg.ClientConfigurationError):
+        await create_pool("http://localhost/db")
+
+
 async def test_opening_fails_if_a_later_connection_does(create_pool, postgres, postgres_url):
     made = []
 
@@ -166,6 +225,7 @@ async def test_opening_fails_if_a_later_connection_does(create_pool, postgres, p
     ],
 )
 async def test_bad_arguments(create_pool, url, options, error):
+    require_parameters(create_pool, options)
     with pytest.raises(error):
         create_pool(url, **options)
 
@@ -185,8 +245,9 @@ async def test_keywords_or_the_environment_serve_without_a_dsn(create_pool, url,
 
 async def test_min_size_is_a_floor_on_the_total(create_pool, postgres, postgres_url):
     sizes = {"min_size": 2, "init_size": 4, "max_size": 6}
+    require_parameters(create_pool, sizes)
     async with create_pool(postgres_url, **sizes, max_inactive_connection_lifetime=1) as pool:
-        assert (pool.get_size(), pool.get_min_size()) == (4, 2)
+        assert (pool.get_size(), pool.get_init_size(), pool.get_min_size()) == (4, 4, 2)
         async with pool.acquire(), pool.acquire():
             await eventually(lambda: pool.get_size() == 2)
             assert pool.get_idle_size() == 0

@@ -18,6 +18,7 @@ from sqlalchemy.util import await_only
 
 from asyncpool import ConfigError, ConnectionReleased, Lease, Pool, PoolDeadlock, PoolTimeout
 from asyncpool.integrations.sqlalchemy.private import DisconnectAwarePool
+from asyncpool.sql.transaction import report_commit
 
 _NOT_THE_USER = ("sqlalchemy.", "sqlmodel.", "contextlib")
 _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_GENERATOR
@@ -99,6 +100,15 @@ class LeasingDialect(DefaultDialect):
 
     def get_driver_connection(self, connection: Any) -> Any:
         return connection.handle
+
+    def do_commit(self, dbapi_connection: Any) -> None:
+        super().do_commit(dbapi_connection)
+        report_commit()  # a web request must not be told to retry after this
+
+    def set_isolation_level(self, dbapi_connection: Any, level: Any) -> None:
+        super().set_isolation_level(dbapi_connection, level)
+        if level == "AUTOCOMMIT":
+            report_commit()  # any statement may be one
 
     def do_terminate(self, dbapi_connection: Any) -> None:
         dbapi_connection.terminate()
