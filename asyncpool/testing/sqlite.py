@@ -33,6 +33,8 @@ async def isolated_connector(pool: Pool[Any]) -> AsyncIterator[tuple[Connector[A
 
         own: Any = pool.connector
         connector = copy.copy(own)  # which keeps what a subclass adds
-        AiosqliteConnector.__init__(connector, path.as_uri() + "?mode=ro" * own._is_read_only)
-        connector._url_arguments = own._url_arguments
+        AiosqliteConnector.__init__(
+            connector, path.as_uri() + "?mode=ro" * own.database.url.read_only
+        )
+        connector._arguments = own._arguments
         yield connector, pool.config

@@ -2,48 +2,52 @@
 
 from __future__ import annotations
 
+import math
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import aiosqlite
+from aiosqlite import Connection
 
 from asyncpool.base.config import Config
 from asyncpool.base.connector import Fault, SqlConnector, WriteLockNeeded
 from asyncpool.base.errors import ConfigError, PoolError
+from asyncpool.base.events import logger
 from asyncpool.drivers.aiosqlite import pragmas
-from asyncpool.drivers.aiosqlite.connection import Connection, OwnLock
+from asyncpool.drivers.aiosqlite.connect import check_arguments, connect, parse_argument
+from asyncpool.drivers.aiosqlite.connection import runner_of
 from asyncpool.drivers.aiosqlite.database import Database
-from asyncpool.drivers.aiosqlite.handle import PROXIES, ConnectionReleased
+from asyncpool.drivers.aiosqlite.file import FileChanged
+from asyncpool.drivers.aiosqlite.handle import PROXIES, ConnectionReleased, restore_attributes
+from asyncpool.drivers.aiosqlite.runner import Peers, Runner, SelfDeadlock
+from asyncpool.drivers.aiosqlite.statements import error_code
 from asyncpool.drivers.urls import parse_sqlite_url
 
-_URL_ARGUMENTS: dict[str, Callable[[str], Any]] = {
-    "timeout": float,
-    "detect_types": int,
-    "cached_statements": int,
-    "iter_chunk_size": int,
-    "isolation_level": lambda text: None if text.lower() in ("none", "autocommit") else text,
-    "check_same_thread": str,  # accepted from habit; the pool decides
-}
-_ARGUMENTS = (*_URL_ARGUMENTS, "factory", "uri")
 _BROKEN = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_MOST_REMEMBERED = 2048
 
 
-class WriteLock:
-    """What the pool's write turn needs to know about SQLite's own lock."""
+class _WriteLock:
+    """What the pool's write queue needs to know about SQLite's own lock."""
 
-    def __init__(self, database: Database) -> None:
-        self.is_known_to_write = database.writes.get
+    def __init__(self, writes: dict[str, bool]) -> None:
+        self._writes = writes
 
-    def raise_if_held_by(self, conn: Any) -> None:
-        if conn.holds_write_lock():
-            raise OwnLock
+    def is_known_to_write(self, sql: str) -> bool | None:
+        return self._writes.get(sql)
 
-    def set_deadline_check(self, conn: Any, check: Callable[[BaseException], None] | None) -> None:
-        conn.check_patience = check
+    def raise_if_held_by(self, conn: Connection) -> None:
+        if runner_of(conn).holds_write_lock:
+            raise SelfDeadlock
+
+    def set_deadline_check(
+        self, conn: Connection, check: Callable[[BaseException], None] | None
+    ) -> None:
+        runner_of(conn).check_deadline = check
 
 
-class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
+class AiosqliteConnector(SqlConnector[Connection]):
     """SQLite through aiosqlite, for a `sqlite:` or `file:` URL or a `pathlib.Path`."""
 
     proxies = PROXIES
@@ -52,182 +56,197 @@ class AiosqliteConnector(SqlConnector[aiosqlite.Connection]):
     def __init__(self, url: object) -> None:
         parsed = parse_sqlite_url(url)
         self.pool_options = parsed.pool_options
-        self._url_arguments = {name: _read(name, text) for name, text in parsed.parameters.items()}
-        self._is_read_only = parsed.read_only
-        self._database = Database(parsed)
-        self._connections: set[Connection] = set()
-        self.write_lock = WriteLock(self._database)
+        self.database = Database(parsed)
+        self._arguments = {name: parse_argument(name, v) for name, v in parsed.parameters.items()}
+        self._peers = Peers()
+        self._reported: set[str] = set()
+        # Whether each statement that the `fetch` family has seen lately writes.
+        self._writes: dict[str, bool] = {}
+        self.write_lock = _WriteLock(self._writes)
 
     def configure(self, config: Config) -> None:
         if config.pgbouncer:
             raise ConfigError("pgbouncer is for PostgreSQL, not SQLite")
         if isinstance(config.connect_args, Mapping):
-            _check_arguments(config.connect_args)
+            check_arguments(config.connect_args)
         settings = pragmas.checked(config.settings or {})
         super().configure(config)
-        self._database.acquire_timeout = config.acquire_timeout
+        self._peers.acquire_timeout = config.acquire_timeout
         self._settings = settings
 
-    async def connect(self, **arguments: Any) -> aiosqlite.Connection:
-        _check_arguments(arguments)
-        arguments = self._url_arguments | arguments
-        database = self._database
-        database.prepare()
-        conn = Connection(database, self._connections, arguments.pop("iter_chunk_size", 64))
-        try:
-            await conn.open(arguments)
-            conn.check_patience = lambda _: None  # connect_timeout is the limit
-            await self._apply_settings(conn)
-            conn.check_patience = None
-        except Exception as error:
-            await conn.close()
-            if isinstance(error, sqlite3.Error):
-                database.name_in(error)
-            raise
-        except BaseException:
-            conn.stop()
-            raise
+    async def connect(self, **arguments: Any) -> Connection:
+        check_arguments(arguments)
+        database = self.database
+        conn = await connect(database, self._peers, self._arguments | arguments, self._settings)
+        for name in database.declined.keys() - self._reported:
+            self._reported.add(name)
+            message = "%s: SQLite declined %s=%s for %s, and keeps %s"
+            asked, actual = database.declined[name]
+            logger.warning(message, self.config.name, name, asked, database.path, actual)
         return conn
 
-    async def _apply_settings(self, conn: Connection) -> None:
-        durability = "off" if self._database.is_scratch else "full"
-        settings = {"foreign_keys": "on", "synchronous": durability} | self._settings
-        journal_mode = settings.pop("journal_mode", None)
-        overlaid = {name: settings.pop(name, None) for name in ("busy_timeout", "query_only")}
-        session = conn.session
-
-        def apply() -> None:
-            for name, value in settings.items():
-                session.own(pragmas.assignment(name, value))
-            # After the others, because page_size and auto_vacuum need a file that is still empty.
-            try:
-                session.own(pragmas.assignment("journal_mode", journal_mode or "wal"))
-            except sqlite3.OperationalError as error:
-                is_refused = self._is_read_only or _primary_code(error) == sqlite3.SQLITE_READONLY
-                if journal_mode or not is_refused:
-                    raise
-            session.own("SELECT count(*) FROM sqlite_master")  # fails if it is no database
-            session.overlay(False, False)
-            for name, text in overlaid.items():
-                if text is not None:
-                    session.own(pragmas.assignment(name, text))
-
-        await conn.run(apply)
-
-    async def set_baseline(self, conn: Any) -> None:
-        if conn.may_be_in_transaction():
+    async def set_baseline(self, conn: Connection) -> None:
+        runner = runner_of(conn)
+        if runner.may_be_in_transaction:
             raise PoolError("the init hook left a transaction open; end it with conn.commit()")
-        if conn.statements.half_read:
-            await self.rollback(conn)
-        await conn.in_thread(conn.session.mark_baseline)
 
-    async def close(self, conn: Any) -> None:
+        def set_baseline() -> None:
+            runner.statements.close_cursors()
+            runner.session.set_baseline()
+            runner.statements.file.note_wal(runner.session)
+
+        await runner.worker.call(set_baseline)
+
+    async def close(self, conn: Connection) -> None:
         await conn.close()
 
-    def abort(self, conn: Any) -> None:
+    def abort(self, conn: Connection) -> None:
         conn.stop()
 
     def pool_closed(self) -> None:
-        self._database.let_go()
+        self.database.drop_if_in_memory()
 
-    async def ping(self, conn: Any) -> None:
-        if self.needs_ping(conn):
+    async def ping(self, conn: Connection) -> None:
+        runner, sql = runner_of(conn), self.config.ping_query
+        if runner.worker.is_stopped:
             raise ValueError("Connection closed")
-        if self.config.ping_query is not None:
-            await conn.run(
-                conn.statements.alone, (sqlite3.Cursor.fetchall, self.config.ping_query, ())
-            )
+        runner.statements.file.check()
+        if sql is not None:
+            await _run_and_commit(runner, sql, (), None, writes=True)
 
-    def needs_ping(self, conn: Any) -> bool:
-        return not conn._running
+    def needs_ping(self, conn: Connection) -> bool:
+        runner = runner_of(conn)
+        return runner.worker.is_stopped or runner.statements.file.has_changed()
 
-    def try_reset(self, conn: Any, whole_session: bool) -> bool:
-        statements = conn.statements
-        if conn.may_be_in_transaction() or statements.half_read or statements.pragmas_before:
+    def is_closed(self, conn: Connection) -> bool:
+        return runner_of(conn).worker.is_stopped
+
+    def classify(self, conn: Connection, error: BaseException) -> Fault:
+        is_broken = isinstance(error, FileChanged) or error_code(error) & 0xFF in _BROKEN
+        return Fault.DEAD if is_broken or self.is_closed(conn) else Fault.NONE
+
+    def try_reset(self, conn: Connection, whole_session: bool) -> bool:
+        runner = runner_of(conn)
+        statements = runner.statements
+        if runner.may_be_in_transaction or statements.half_read or statements.pragmas_before:
             return False
-        conn.began_in = None
-        statements.is_managed = conn.session.stays_read_only = False
-        return not whole_session or conn.try_restore()
+        if statements.file.has_changed_lately():  # a connection in steady use is never pinged
+            return False
+        runner.began_in, runner.lock_timeout = None, 0
+        statements.is_managed = runner.session.stays_read_only = False
+        if not whole_session:
+            return True
+        restore_attributes(conn)
+        return runner.session.try_restore()
 
-    async def rollback(self, conn: Any) -> None:
-        conn.began_in = None
-        await conn.in_thread(conn.statements.settle)
-        if self._database.waiters:
-            await self._database.offer_lock()
+    async def rollback(self, conn: Connection) -> None:
+        await self.has_uncommitted_writes(conn)
+        runner_of(conn).statements.file.check()
 
-    async def reset(self, conn: Any) -> None:
-        if not conn.try_restore():
-            await conn.in_thread(conn.session.restore)
+    async def reset(self, conn: Connection) -> None:
+        if not self.try_reset(conn, True):
+            runner = runner_of(conn)
+            await runner.worker.call(runner.session.restore)
 
-    def in_transaction(self, conn: Any) -> bool:
-        return bool(conn.may_be_in_transaction())
+    def in_transaction(self, conn: Connection) -> bool:
+        return runner_of(conn).may_be_in_transaction
 
-    async def has_uncommitted_writes(self, conn: Any) -> bool:
-        conn.began_in = None
-        return bool(await conn.in_thread(conn.statements.has_writes))
-
-    def classify(self, conn: Any, error: BaseException) -> Fault:
-        return Fault.DEAD if not conn._running or _primary_code(error) in _BROKEN else Fault.NONE
+    async def has_uncommitted_writes(self, conn: Connection) -> bool:
+        # The same job rolls back, so the lock is freed even if the loop stops before it is done.
+        runner = runner_of(conn)
+        runner.began_in, runner.lock_timeout = None, 0
+        lost_work = await runner.worker.call(runner.statements.end_lease)
+        await self._peers.offer_lock()
+        return lost_work
 
     async def begin(
-        self, conn: Any, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
+        self,
+        conn: Connection,
+        readonly: bool,
+        isolation: str | None,
+        settings: Mapping[str, Any] | None,
     ) -> None:
         # SQLite is always serializable, which satisfies every level of isolation.
         texts = pragmas.checked(settings, pragmas.RESTORABLE) if settings else {}
-        await conn.run(conn.statements.begin, (readonly, texts))
+        runner = runner_of(conn)
+        await runner.run(runner.statements.begin, readonly, texts)
 
-    async def commit(self, conn: Any) -> None:
-        if conn.statements.half_read:  # an unfinished INSERT ... RETURNING would prevent it
-            await conn.in_thread(conn.statements.close_cursors)
-        await conn.commit()
+    async def commit(self, conn: Connection) -> None:
+        runner = runner_of(conn)
+        if runner.statements.half_read:  # an unfinished INSERT ... RETURNING would prevent it
+            await runner.worker.call(runner.statements.close_cursors)
+        await runner.commit()
 
-    async def execute(self, conn: Any, sql: str, args: Sequence[Any]) -> int:
-        count: int = await self._write(
-            conn, conn.statements.alone, None, sql, _parameters(args), True
-        )
+    async def execute(self, conn: Connection, sql: str, args: Sequence[Any]) -> int:
+        count: int = await _run_and_commit(runner_of(conn), sql, args, None, writes=True)
         return count
 
-    async def executemany(self, conn: Any, sql: str, rows: Iterable[Any]) -> None:
-        await self._write(conn, conn.statements.alone_for_each, sql, rows)
+    async def executemany(self, conn: Connection, sql: str, rows: Iterable[Any]) -> None:
+        runner = runner_of(conn)
+        await runner.run(runner.statements.run_many_and_commit, sql, rows, is_shortcut=True)
+        await _finish_write(runner)
 
-    async def fetch(self, conn: Any, sql: str, args: Sequence[Any]) -> list[Any]:
-        rows: list[Any] = await self._query(conn, sqlite3.Cursor.fetchall, sql, args)
+    async def fetch(self, conn: Connection, sql: str, args: Sequence[Any]) -> list[Any]:
+        rows: list[Any] = await self._fetch(conn, sql, args, sqlite3.Cursor.fetchall)
         return rows
 
-    async def fetchrow(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
-        return await self._query(conn, sqlite3.Cursor.fetchone, sql, args)
+    async def fetchrow(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
+        return await self._fetch(conn, sql, args, sqlite3.Cursor.fetchone)
 
-    async def fetchval(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
-        return await self._query(conn, _first_value, sql, args)
+    async def fetchval(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
+        return await self._fetch(conn, sql, args, _first_value)
 
-    async def _write(self, conn: Connection, work: Callable[..., Any], *args: Any) -> Any:
-        result = await conn.run(work, args)
-        if conn.in_transaction:
-            await conn.commit()
-        elif self._database.waiters:
-            await self._database.offer_lock()
-        return result
-
-    async def _query(
-        self, conn: Connection, take: Callable[[Any], Any], sql: str, args: Sequence[Any]
+    async def _fetch(
+        self, conn: Connection, sql: str, args: Sequence[Any], take: Callable[[Any], Any]
     ) -> Any:
-        database, job = self._database, (take, sql, _parameters(args))
-        if conn.check_patience is not None:  # it has the write turn
-            return await self._write(conn, conn.statements.alone, *job, True)
-        if database.writes.get(sql) is False:
-            result = await conn.run(conn.statements.alone, job)
-            if conn.in_transaction:
-                await conn.commit()
-            return result
+        runner = runner_of(conn)
+        is_from_queue = runner.check_deadline is not None
+        if is_from_queue or self._writes.get(sql) is False:
+            return await _run_and_commit(runner, sql, args, take, writes=is_from_queue)
+        if len(self._writes) >= _MOST_REMEMBERED:
+            self._writes.clear()
+        # A new statement runs read-only, so that SQLite tells whether it writes.
         try:
-            result = await conn.run(conn.statements.alone, job, guarded=True)
+            result = await _run_and_commit(runner, sql, args, take, writes=False, read_only=True)
         except sqlite3.OperationalError as error:
-            if getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_READONLY:
+            if error_code(error) != sqlite3.SQLITE_READONLY:
                 raise
-            database.remember(sql, True)
+            self._writes[sql] = True
             raise WriteLockNeeded from None
-        database.remember(sql, False)
+        self._writes[sql] = False
         return result
+
+    async def add_default_function(
+        self, conn: Connection, name: str, count: int, function: Callable[..., Any], **options: Any
+    ) -> None:
+        """Give `conn` an SQL function for good, unless SQLite or `init` has one of that name."""
+        runner = runner_of(conn)
+        add = runner.session.add_default_function
+        await runner.worker.call(partial(add, name, count, function, **options))
+
+    def wait_for_locks(self, conn: Connection, seconds: float | None) -> None:
+        """Until its lease ends, have `conn` wait that long for a lock, or for its busy timeout."""
+        runner_of(conn).lock_timeout = math.inf if seconds is None else seconds
+
+
+async def _run_and_commit(
+    runner: Runner,
+    sql: str,
+    args: Sequence[Any],
+    take: Callable[[Any], Any] | None,
+    writes: bool,
+    read_only: bool = False,
+) -> Any:
+    job = (runner.statements.run_and_commit, sql, _parameters(args), take, writes)
+    result = await runner.run(*job, read_only=read_only, is_shortcut=True)
+    if writes or runner.statements.is_open:
+        await _finish_write(runner)
+    return result
+
+
+async def _finish_write(runner: Runner) -> None:
+    # The transaction is still open if readers held up its commit.
+    await (runner.commit() if runner.statements.is_open else runner.peers.offer_lock())
 
 
 def _first_value(cursor: sqlite3.Cursor) -> Any:
@@ -241,25 +260,3 @@ def _parameters(args: Sequence[Any]) -> Any:
     if len(args) == 1 and isinstance(only := args[0], (tuple, list, dict)):
         return args if (type(only), sqlite3.PrepareProtocol) in sqlite3.adapters else only
     return args
-
-
-def _primary_code(error: BaseException) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
-
-
-def _read(name: str, text: str) -> Any:
-    if name not in _URL_ARGUMENTS:
-        raise ConfigError(
-            f"a SQLite URL has no parameter {name!r}. It takes SQLite's own (mode, immutable, "
-            f"vfs, ...), pool options and {', '.join(_URL_ARGUMENTS)}; PRAGMAs go in settings"
-        )
-    try:
-        return _URL_ARGUMENTS[name](text)
-    except ValueError:
-        raise ConfigError(f"{name} in a SQLite URL must be a number; got {text!r}") from None
-
-
-def _check_arguments(arguments: Mapping[str, Any]) -> None:
-    for name in arguments:
-        if name not in _ARGUMENTS:
-            raise ConfigError(f"connect_args for SQLite are {', '.join(_ARGUMENTS)}; not {name!r}")

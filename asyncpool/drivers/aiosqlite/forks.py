@@ -13,52 +13,55 @@ import selectors
 import threading
 import weakref
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from asyncpool.base.errors import PoolError
-
-if TYPE_CHECKING:
-    from asyncpool.drivers.aiosqlite.connection import Connection
+from asyncpool.drivers.aiosqlite.runner import Peers
+from asyncpool.drivers.aiosqlite.worker import Worker
 
 # What every open WAL connection locks for reading, as SQLite's file format lays down.
 _HELD_WHILE_OPEN = (("-shm", 128, 1), ("", 0x40000002, 510))
-_PATIENCE = 1.0
+# A fork blocks the loop, and on uvloop every subprocess is one. So it waits for a job only until
+# the job is this many seconds old.
+_SHORT_JOB = 0.1
+_CHILD_START_TIMEOUT = 1.0
 
-_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
-_locked_for_good: set[str] = set()
+_workers: weakref.WeakKeyDictionary[Worker, tuple[str, Peers]] = weakref.WeakKeyDictionary()
+_unusable_paths: set[str] = set()
 
 
 class _Fork(threading.local):
-    connections: list[Connection]
-    paused: list[Connection]
+    workers: list[Worker]
+    paused: list[Worker]
     pipe: tuple[int, ...] = ()
 
 
 _fork = _Fork()
 
 
-def watch(conn: Connection) -> None:
-    """Include a new connection in what happens at a fork, or raise if it cannot work here."""
-    path = conn.database.path
-    if path in _locked_for_good:
+def check(path: str) -> None:
+    """Raise if a connection to `path` cannot work in this process."""
+    if path in _unusable_paths:
         raise PoolError(
             f"this process was forked in the middle of a transaction or query on {path}, and "
             "SQLite would wait here for its locks for ever. Fork between transactions, or use "
             "multiprocessing's spawn method"
         )
-    _connections.add(conn)
+
+
+def watch(worker: Worker, path: str, peers: Peers) -> None:
+    """Include a new connection in what happens at a fork."""
+    _workers[worker] = (path, peers)
 
 
 def _before() -> None:
-    _fork.connections = [conn for conn in _connections if conn.worker.thread.is_alive()]
     # A thread that is inside SQLite would leave its mutexes locked in the child.
-    deadline = monotonic() + _PATIENCE
-    _fork.paused = [
-        conn
-        for conn in _fork.connections
-        if conn.worker.busy.acquire(timeout=max(deadline - monotonic(), 0))
-    ]
-    _fork.pipe = os.pipe() if _fork.connections else ()
+    _fork.workers = [worker for worker in _workers if worker.thread.is_alive()]
+    _fork.paused, now = [], monotonic()
+    for worker in _fork.workers:
+        seconds = min(worker.busy_since, now) + _SHORT_JOB - monotonic()
+        if worker.busy.acquire(timeout=max(seconds, 0)):
+            _fork.paused.append(worker)
+    _fork.pipe = os.pipe() if _fork.workers else ()
 
 
 def _in_parent() -> None:
@@ -67,19 +70,21 @@ def _in_parent() -> None:
         os.close(writing)
         with selectors.PollSelector() as child:  # it closes its end once it has its locks
             child.register(reading, selectors.EVENT_READ)
-            child.select(_PATIENCE)
+            child.select(_CHILD_START_TIMEOUT)
         os.close(reading)
-    for conn in _fork.paused:
-        conn.worker.busy.release()
-    _fork.connections = _fork.paused = []
+    for worker in _fork.paused:
+        worker.busy.release()
+    _fork.workers = _fork.paused = []
 
 
 def _in_child() -> None:
-    for conn in _fork.connections:
-        conn.database.waiters.clear()
-        if conn not in _fork.paused or conn.may_hold_locks():
-            _locked_for_good.add(conn.database.path)
-    for path in {conn.database.path for conn in _fork.connections}:
+    for worker in _fork.workers:
+        path, peers = _workers[worker]
+        peers.waiters.clear()
+        state = worker.statements
+        if worker not in _fork.paused or (state and (state.is_open or state.half_read)):
+            _unusable_paths.add(path)
+    for path in {_workers[worker][0] for worker in _fork.workers}:
         _claim(path)
     for end in _fork.pipe:
         os.close(end)
@@ -88,6 +93,7 @@ def _in_child() -> None:
 def _claim(path: str) -> None:
     import fcntl
 
+    path = os.path.realpath(path)
     with contextlib.suppress(OSError):  # without WAL, an idle connection holds no lock
         for suffix, start, length in _HELD_WHILE_OPEN:
             # Never closed, as that would drop all of this process's locks on the file.

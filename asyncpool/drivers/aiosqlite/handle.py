@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
 import aiosqlite
-from aiosqlite.context import Result
 
 from asyncpool.base import errors
 from asyncpool.base.handle import Dependent, Handle, Proxies
+from asyncpool.drivers.aiosqlite.private import Result
 
 
 class ConnectionReleased(errors.ConnectionReleased, ValueError):
@@ -17,8 +18,8 @@ class ConnectionReleased(errors.ConnectionReleased, ValueError):
 
 
 def _awaited_or_entered(name: str) -> Callable[..., Any]:
-    def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
-        return Result(self._track(getattr(self._use(), name)(*args, **kwargs)._coro))
+    def method(self: AiosqliteHandle, /, *args: Any, **kwargs: Any) -> Any:
+        return Result(self._track(getattr(self._use(), name)(*args, **kwargs)))
 
     return method
 
@@ -28,7 +29,7 @@ def _attribute(name: str) -> property:
     return property(lambda self: getattr(self._peek(), name))
 
 
-class AiosqliteHandle(Handle[Any]):
+class AiosqliteHandle(Handle[aiosqlite.Connection]):
     __slots__ = ()
 
     cursor = _awaited_or_entered("cursor")
@@ -42,28 +43,40 @@ class AiosqliteHandle(Handle[Any]):
 
     def __setattr__(self, name: str, value: object) -> None:
         conn = self._use()
-        if not hasattr(conn, name):
-            conn.borrowers_attributes.append(name)
+        if not isinstance(getattr(type(conn), name, None), property):
+            vars(conn).setdefault("_before_lease", dict(vars(conn)))
         setattr(conn, name, value)
 
-    def stop(self) -> None:
-        self._lease.release()
+    def stop(self) -> Awaitable[None]:
+        """Give the connection back. As in aiosqlite, this works awaited or not."""
+        self._lease.close()
+        done = asyncio.get_running_loop().create_future()
+        done.set_result(None)
+        return done
 
     async def __aenter__(self) -> Self:
         self._peek()
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        self._lease.release()
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        await self._lease.__aexit__(kind, error, traceback)
 
 
-class AiosqliteCursor(Dependent[Any]):
+def restore_attributes(conn: aiosqlite.Connection) -> None:
+    """Undo what a borrower has assigned to a connection."""
+    attributes = vars(conn)
+    if before := attributes.get("_before_lease"):
+        attributes.clear()
+        attributes.update(before)
+
+
+class AiosqliteCursor(Dependent[aiosqlite.Cursor]):
     __slots__ = ()
 
     row_factory = _attribute("row_factory")
 
     @property
-    def connection(self) -> Handle:
+    def connection(self) -> Handle[Any]:
         self._peek()
         return self._handle
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import functools
 import re
 import sqlite3
@@ -11,6 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from asyncpool.base.errors import ConfigError
+from asyncpool.base.parsing import closest_name
 
 _BOOLEAN = "on|off|true|false|yes|no|0|1"
 _INTEGER = r"[+-]?\d+"
@@ -44,7 +44,7 @@ _VALUES = {
 #: Those that write to the file's header, as part of a transaction.
 STORED = frozenset(("application_id", "schema_version", "user_version"))
 #: Those whose argument leaves nothing behind on the connection.
-TRACELESS = STORED | {
+STATELESS = STORED | {
     *("foreign_key_check", "foreign_key_list", "incremental_vacuum", "index_info", "index_list"),
     *("index_xinfo", "integrity_check", "optimize", "quick_check", "table_info", "table_list"),
     *("table_xinfo", "wal_checkpoint"),
@@ -57,8 +57,8 @@ def checked(settings: Mapping[str, Any], allowed: Collection[str] | None = None)
     for given, value in settings.items():
         name = str(given).strip().lower()
         if name not in _known():
-            nearest = difflib.get_close_matches(name, _known(), 1)
-            hint = f"; did you mean {nearest[0]}?" if nearest else ""
+            nearest = closest_name(name, _known())
+            hint = f"; did you mean {nearest}?" if nearest else ""
             raise ConfigError(f"settings: SQLite has no PRAGMA {given!r}{hint}")
         if allowed is not None and name not in allowed:
             raise ConfigError(f"settings: PRAGMA {name} cannot be set for one transaction")
@@ -71,10 +71,9 @@ def checked(settings: Mapping[str, Any], allowed: Collection[str] | None = None)
     return texts
 
 
-def assignment(name: str, value: object) -> str:
-    """The statement that sets a checked PRAGMA. These take no parameters."""
-    text = str(value).replace("'", "''")
-    return f"PRAGMA {name} = '{text}'"
+def is_on(value: str) -> bool:
+    """What SQLite makes of a switch's value."""
+    return value.lower() in ("on", "true", "yes") or (value.isdecimal() and int(value) != 0)
 
 
 @functools.cache

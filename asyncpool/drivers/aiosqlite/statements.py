@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-import re
 import sqlite3
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncpool.base.errors import UncommittedWork
-from asyncpool.drivers.aiosqlite import pragmas
-from asyncpool.drivers.aiosqlite.session import BUSY_SLICE, Session
-from asyncpool.drivers.aiosqlite.worker import Worker
+from asyncpool.drivers.aiosqlite import pragmas, scripts
+from asyncpool.drivers.aiosqlite.file import OpenFile
+from asyncpool.drivers.aiosqlite.refusals import ignored_pragma
+from asyncpool.drivers.aiosqlite.session import Session
 
-_takes_no_lock = re.compile(r"\s*(?:savepoint|begin(?!\s+(?:immediate|exclusive)))", re.I).match
-_WORTH_WAITING = (
+T = TypeVar("T")
+
+# SQLite's own wait for a lock cannot be interrupted. So it waits only this long, and the event
+# loop tries again.
+_POLL = 0.001
+_LOCK_ERRORS = (
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_BUSY_RECOVERY,
     sqlite3.SQLITE_LOCKED_SHAREDCACHE,
 )
 
 
-class LockedOut(Exception):
+class Busy(Exception):
     """A statement had no effect for want of a lock, and may be tried again."""
 
     def __init__(self, error: sqlite3.Error) -> None:
@@ -34,220 +38,299 @@ class LockedOut(Exception):
 class Statements:
     """What runs in the thread. The loop reads the attributes between jobs."""
 
-    def __init__(self, session: Session, worker: Worker) -> None:
-        self.session = session
-        self.raw = session.raw
-        self._worker = worker
+    def __init__(self, session: Session, file: OpenFile) -> None:
+        self.session, self.raw, self.file = session, session.raw, file
         #: Each of these holds a snapshot, which a rollback does not release.
         self.half_read: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
         self.is_managed = False  # inside `Pool.transaction`
-        self.lost_to: str | None = None  # why SQLite rolled back behind the borrower's back
+        self.lost_to: str | None = None  # why SQLite rolled back on its own
         self.pragmas_before: dict[str, Any] = {}  # those that one transaction has changed
         # As the last job left them. Asking a recent SQLite instead would block the loop, and
         # with it every thread, for as long as a statement runs.
         self.is_open = self.holds_write_lock = False
         self.total_changes = 0
-        self._took_lock = False
+        self._was_interrupted = False  # during the running job
+        # These three are about the current transaction.
+        self._began_with_lock = self._tried_to_write = False
         self._changes_before = 0
 
-    def has_writes(self) -> bool:
-        """Whether a rollback would lose work, or already has. This ends the lease's cursors."""
-        self.close_cursors()  # SQLite counts a statement's changes when it ends
-        return self.lost_to is not None or (self.raw.in_transaction and self._has_changed())
+    def attempt(
+        self,
+        work: Callable[..., T],
+        args: tuple[Any, ...],
+        polls: bool,
+        read_only: bool,
+        is_shortcut: bool,
+    ) -> T:
+        """Do a borrower's `work`. With `polls`, this may raise `Busy`."""
+        raw, session = self.raw, self.session
+        if self.lost_to is not None:
+            raise UncommittedWork(f"SQLite rolled the transaction back after {self.lost_to}")
+        was_open, began = raw.in_transaction, 0.0
+        has_work_to_lose = was_open and self._has_changed()
+        try:
+            if not was_open:
+                # A shortcut has no cursor, so only its SQL could show the counters.
+                if session.has_old_counters and (session.calls_counters or not is_shortcut):
+                    session.zero_counters()
+                self._forget_transaction()
+            session.set_mode(_POLL if polls else None, read_only or session.stays_read_only)
+            began = monotonic()
+            result = work(*args)
+        except sqlite3.Error as error:
+            if refusal := session.refusal:
+                session.refusal = None
+                raise refusal from None
+            if session.needs_rerun:
+                session.needs_rerun = False
+                if not was_open:
+                    self._end_transaction()
+                return self.attempt(work, args, False, False, False)
+            if session.lock_wait is not None and error_code(error) in _LOCK_ERRORS:
+                if not was_open:
+                    self._end_transaction()
+                    raise Busy(error) from None
+                # Where waiting would be a deadlock, SQLite refuses without sleeping first.
+                if raw.in_transaction and monotonic() - began >= _POLL:
+                    raise Busy(error) from None
+            session.changes_when_zeroed = None  # an insert that failed may have left its rowid
+            if was_open:
+                self._note_if_lost(error, has_work_to_lose)
+            else:
+                self._tried_to_write = not session.stays_read_only  # sqlite3 began it for that
+            raise
+        if self.file.is_immutable:
+            self.file.check()
+        elif not raw.in_transaction and self._has_changed():
+            self.file.check()
+            self.file.limit_wal(session, lambda: self._was_interrupted)
+        return result
 
-    def publish(self) -> None:
-        """Update what the loop may read while a later job runs."""
-        self.is_open, self.total_changes = self.raw.in_transaction, self.raw.total_changes
-        self.holds_write_lock = self.is_open and (self._took_lock or self._has_changed())
+    def _forget_transaction(self) -> None:
+        self._changes_before = self.raw.total_changes
+        self._began_with_lock = self._tried_to_write = self.session.altered_schema = False
 
     def _has_changed(self) -> bool:
         return self.session.altered_schema or self.raw.total_changes != self._changes_before
 
-    def attempt(
-        self, hasty: bool, guarded: bool, work: Callable[..., Any], args: tuple[Any, ...]
-    ) -> Any:
-        """Do `work` under an overlay. If it is `hasty`, this may raise `LockedOut`."""
-        raw, session = self.raw, self.session
-        if self.lost_to is not None:
-            raise UncommittedWork(f"SQLite rolled the transaction back after {self.lost_to}")
-        was_open = raw.in_transaction
-        if not was_open:
-            self._changes_before = raw.total_changes
-            self._took_lock = session.altered_schema = False
-        session.overlay(hasty, guarded or session.stays_read_only)
-        began = monotonic()
-        try:
-            return work(*args)
-        except sqlite3.Error as error:
-            if session.refused_counter is not None:
-                name, session.refused_counter = session.refused_counter, None
-                raise sqlite3.ProgrammingError(
-                    f"{name}() would tell of another borrower's write. Use RETURNING, or call "
-                    "it inside the pool.transaction() that writes"
-                ) from None
-            if session.needs_bare_run:
-                session.needs_bare_run = False
-                if not was_open:
-                    self._end_transaction()
-                return self.attempt(False, False, work, args)
-            if session.is_hasty and getattr(error, "sqlite_errorcode", None) in _WORTH_WAITING:
-                if not was_open:
-                    self._end_transaction()
-                    raise LockedOut(error) from None
-                # Where waiting would be a deadlock, SQLite refuses without sleeping first.
-                if raw.in_transaction and monotonic() - began >= BUSY_SLICE:
-                    raise LockedOut(error) from None
-            if was_open:
-                self.note_failure(error)
-            else:
-                self._took_lock = not session.stays_read_only  # sqlite3 began it for a write
-            raise
-
-    def note_failure(self, error: BaseException) -> None:
-        """Remember if an error ended the open transaction, where the borrower cannot know."""
-        is_unforeseen = self.is_managed or (self._worker.was_interrupted and self._has_changed())
-        if is_unforeseen and not self.raw.in_transaction:
+    def _note_if_lost(self, error: sqlite3.Error, had_work: bool) -> None:
+        """Some errors end the whole transaction. The borrower may catch one and go on."""
+        if (self.is_managed or (had_work and self._has_changed())) and not self.raw.in_transaction:
             self.lost_to = f"an error ({error})"
 
+    def interrupt(self) -> None:
+        """Stop the running job. This is called from the loop."""
+        self._was_interrupted = True
+        self.raw.interrupt()
+
+    def after_job(self) -> None:
+        """Update what the loop may read while a later job runs."""
+        if self._was_interrupted:
+            self._was_interrupted = False
+            self.close_cursors()  # nothing else runs while one is open
+        self.is_open, self.total_changes = self.raw.in_transaction, self.session.total_changes()
+        self.holds_write_lock = self.is_open and (self._began_with_lock or self._wrote_to_file())
+
+    def _wrote_to_file(self) -> bool:
+        has_written = self._tried_to_write or self._has_changed()
+        return has_written and not self.session.wrote_private_table
+
+    # For a borrowed connection and its cursors
+
     def execute(self, cursor: sqlite3.Cursor, sql: str, parameters: Any) -> sqlite3.Cursor:
-        """Run a borrower's statement."""
-        raw = self.raw
-        was_open = raw.in_transaction
+        was_open = self.raw.in_transaction
         cursor.execute(sql, parameters)
-        if raw.in_transaction and (cursor.rowcount >= 0 or not (was_open or _takes_no_lock(sql))):
-            self._took_lock = True
+        if cursor.rowcount >= 0:
+            self._tried_to_write = True
+        elif not was_open and self.raw.in_transaction:
+            self._began_with_lock = scripts.begins_with_write_lock(sql)
         return cursor
 
-    def execute_for_each(
+    def executemany(
         self, cursor: sqlite3.Cursor, sql: str, first: list[Any], rest: Iterator[Any]
     ) -> None:
-        """Run a borrower's statement for each row. `first` keeps a row for the next attempt."""
+        """`first` keeps a row for the next attempt. Past that row there can be none."""
 
-        def past_trying_again() -> Iterator[Any]:
-            self._took_lock = True
-            self.session.overlay(False, self.session.stays_read_only)
+        def stop_polling() -> Iterator[Any]:
+            self._tried_to_write = True
+            self.session.set_mode(None, self.session.stays_read_only)
             yield from ()
 
         first += islice(rest, 1 - len(first))
-        cursor.executemany(sql, chain(first, past_trying_again(), rest))
+        cursor.executemany(sql, chain(first, stop_polling(), rest))
 
-    def fetchall(self, sql: str, parameters: Any) -> list[Any]:
-        """Run a borrower's statement, and return its rows."""
+    def executescript(self, cursor: sqlite3.Cursor, script: str) -> None:
+        """sqlite3 commits before a script, which must not happen in `Pool.transaction`."""
+        if self.is_managed:
+            self._run_in_transaction(cursor, scripts.parse(script))
+            cursor.fetchall()
+            return
+        self.raw.commit()
+        self.file.check()
+        self._forget_transaction()
+        try:
+            cursor.executescript(script)
+        except sqlite3.Error:
+            if not self.raw.in_transaction:
+                self._forget_transaction()  # what the script changed before is committed
+            raise
+
+    def execute_fetchall(self, sql: str, parameters: Any) -> list[Any]:
         cursor = self.raw.cursor()
         try:
             return self.execute(cursor, sql, parameters).fetchall()
         finally:
             cursor.close()
 
-    def insert(self, sql: str, parameters: Any) -> Any:
-        """Run a borrower's statement, and return a row with the last rowid of this lease."""
-        self.fetchall(sql, parameters)
-        is_own = self.raw.total_changes != self.session.changes_before_lease
-        return self.raw.execute("SELECT last_insert_rowid()" if is_own else "SELECT 0").fetchone()
+    def execute_insert(self, sql: str, parameters: Any) -> Any:
+        self.execute_fetchall(sql, parameters)
+        return self.raw.execute("SELECT last_insert_rowid()").fetchone()
 
-    def script(self, cursor: sqlite3.Cursor, script: str) -> None:
-        """Run a script. sqlite3 would commit first, which `Pool.transaction` must not."""
-        if not self.is_managed:
-            cursor.executescript(script)
-            return
-        for sql in _split(script):
-            cursor.execute(sql).fetchall()
+    def fetch(self, cursor: sqlite3.Cursor, count: int | None) -> list[Any]:
+        """Read on in a half-read cursor."""
+        was_open = self.raw.in_transaction
+        try:
+            rows = cursor.fetchall() if count is None else cursor.fetchmany(count)
+        except sqlite3.Error as error:
+            if was_open:
+                self._note_if_lost(error, had_work=True)
+            raise
+        if self.file.is_immutable:
+            self.file.check()
+        return rows
+
+    def rollback(self) -> None:
+        self.lost_to = None
+        self.raw.rollback()
+
+    # For `Pool.transaction` and the shortcuts, such as `Pool.execute`
 
     def begin(self, readonly: bool, settings: Mapping[str, str]) -> None:
-        """Open the transaction of `Pool.transaction`."""
         session = self.session
         if settings:
-            session.overlay(False, False)
+            session.set_mode()
             # First, as SQLite ignores or refuses some of them inside a transaction.
             for name, value in settings.items():
                 self.pragmas_before.setdefault(name, session.pragma(name))
-                session.own(pragmas.assignment(name, value))
-            session.overlay(True, False)
+                session.set_pragma(name, value)
+            session.set_mode(_POLL)
         self.raw.execute("BEGIN" if readonly else "BEGIN IMMEDIATE")
-        self.is_managed, self._took_lock, session.stays_read_only = True, not readonly, readonly
+        self.is_managed = True
+        self._began_with_lock, session.stays_read_only = not readonly, readonly
 
-    def alone(
-        self,
-        take: Callable[[sqlite3.Cursor], Any] | None,
-        sql: str,
-        parameters: Any,
-        writes: bool = False,
-    ) -> Any:
-        """Run SQL as a transaction of its own. Returns what `take` reads, or the row count."""
-        cursor = self.raw.cursor()
+    def run_and_commit(
+        self, sql: str, parameters: Any, take: Callable[[sqlite3.Cursor], T] | None, writes: bool
+    ) -> T | int:
+        """Run a statement or a script. Returns what `take` reads, or else the row count."""
+        cursor, session = self.raw.cursor(), self.session
+        session.is_lone_statement = True
         try:
             try:
                 cursor.execute(sql, parameters)
-            except sqlite3.ProgrammingError:
-                if parameters or len(script := list(_split(sql))) < 2:
+            except sqlite3.DatabaseError as error:
+                may_be_script = isinstance(error, sqlite3.ProgrammingError) or session.refusal
+                if parameters or not may_be_script or len(script := scripts.parse(sql)) < 2:
                     raise
-                self._begin_for_good()
-                for statement in script:
-                    cursor.fetchall()
-                    cursor.execute(statement)
-            result = take and take(cursor)
+                session.refusal = None
+                self._run_script(cursor, script)
+            rows = None if take is None else take(cursor)
             if writes:
                 deque(cursor, maxlen=0)  # closing it early would hide an error in its last step
-            if take is None:
-                result = cursor.rowcount
+            result: Any = cursor.rowcount if take is None else rows
         finally:
+            session.is_lone_statement = False
             cursor.close()
         if self.raw.in_transaction:
             self._commit_unless_locked()
-        return result
+        return result  # type: ignore[no-any-return]
 
-    def alone_for_each(self, sql: str, rows: Iterable[Any]) -> None:
+    def run_many_and_commit(self, sql: str, rows: Iterable[Any]) -> None:
         """Run a statement for each row, as one transaction. No row is taken before the lock."""
-        self._begin_for_good()
+        self._lock_and_stop_polling()
         self.raw.executemany(sql, rows)
         self._commit_unless_locked()
 
-    def _begin_for_good(self) -> None:
+    def _run_script(self, cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
+        """Run a script as one transaction, unless it has its own."""
+        if self.session.has_old_counters:  # no statement can be repeated, as a lone one would be
+            self.session.zero_counters()
+        # PRAGMAs at the top go first, as SQLite ignores or refuses some inside a transaction.
+        body = list(dropwhile(lambda statement: statement.is_setting, script))
+        self.session.is_lone_statement = not body
+        _run_each(cursor, script[: len(script) - len(body)])
+        if not body:
+            return
+        cursor.fetchall()
+        self._lock_and_stop_polling()
+        if not any(statement.is_begin for statement in body):
+            self._run_in_transaction(cursor, body)
+            return
+        # This first commits the empty transaction, which only served to wait for the lock.
+        cursor.executescript("".join(statement.sql for statement in body[:-1]))
+        was_open = self.raw.in_transaction
+        cursor.execute(body[-1].sql)
+        if was_open and self.raw.in_transaction:
+            raise UncommittedWork("the script's last transaction has no COMMIT; it was rolled back")
+
+    def _run_in_transaction(self, cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
+        # Turning foreign keys on again at the very end is the one change that may be ignored.
+        is_on = self.session.switches["foreign_keys"]
+        for statement in dropwhile(lambda last: last.is_setting, reversed(script)):
+            value = statement.value if statement.is_setting else None
+            if statement.name == "foreign_keys" and value and pragmas.is_on(value) != is_on:
+                raise ignored_pragma(value)
+        _run_each(cursor, script)
+
+    def _lock_and_stop_polling(self) -> None:
         self.raw.execute("BEGIN IMMEDIATE")
-        self.session.overlay(False, False)  # what follows cannot be tried again
+        self.session.set_mode()  # what follows cannot be tried again
 
     def _commit_unless_locked(self) -> None:
-        if self._worker.was_interrupted:
+        if self._was_interrupted:
             raise sqlite3.OperationalError("interrupted")
         try:
             self.raw.commit()
         except sqlite3.OperationalError as error:
             # Without WAL, readers hold up a commit. The caller then waits for them.
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not self.raw.in_transaction:
+            if error_code(error) != sqlite3.SQLITE_BUSY or not self.raw.in_transaction:
                 raise
 
-    def rollback(self) -> None:
-        """Roll back for the borrower."""
-        self.lost_to = None
-        self.raw.rollback()
+    # For the end of a lease
 
-    def settle(self) -> None:
-        """End everything that a lease has left going."""
+    def end_lease(self) -> bool:
+        """End everything that a lease has left going, and tell whether writes were lost."""
         session = self.session
-        self.close_cursors()
+        self.close_cursors()  # SQLite counts a statement's changes when it ends
+        lost_work = self.lost_to is not None or (self.raw.in_transaction and self._has_changed())
         self._end_transaction()
         self.lost_to, self.is_managed, session.stays_read_only = None, False, False
-        if self.pragmas_before:
-            session.overlay(False, False)
-            while self.pragmas_before:
-                session.own(pragmas.assignment(*self.pragmas_before.popitem()))
+        while self.pragmas_before:
+            session.set_mode()
+            session.set_pragma(*self.pragmas_before.popitem())
+        return lost_work
 
     def close_cursors(self) -> None:
-        """Close the half-read cursors. After an interrupt, nothing runs while one is open."""
         for cursor in list(self.half_read):
             cursor.close()
         self.half_read.clear()
 
     def _end_transaction(self) -> None:
         if self.raw.in_transaction:
-            self.session.own("ROLLBACK")
+            self.session.execute("ROLLBACK")
+
+    def close(self) -> None:
+        self.close_cursors()
+        self.file.before_close(self.session)
+        self.raw.close()
 
 
-def _split(script: str) -> Iterator[str]:
-    start = 0
-    for semicolon in re.finditer(";", script):
-        if sqlite3.complete_statement(sql := script[start : semicolon.end()]):
-            yield sql
-            start = semicolon.end()
-    if script[start:].strip():
-        yield script[start:]
+def _run_each(cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
+    """The rows of the last statement are left in `cursor`."""
+    for statement in script:
+        cursor.fetchall()
+        cursor.execute(statement.sql)
+
+
+def error_code(error: BaseException) -> int:
+    """SQLite's extended result code, or 0 for an error that has none."""
+    return getattr(error, "sqlite_errorcode", 0)

@@ -1,4 +1,7 @@
-"""A connection's thread. Unlike aiosqlite's own, it drops or interrupts a cancelled job."""
+"""A connection's thread.
+
+It stands in for aiosqlite's, which runs a cancelled job to its end and keeps Python from exiting.
+"""
 
 from __future__ import annotations
 
@@ -8,113 +11,108 @@ import threading
 from collections.abc import Callable
 from contextvars import Context
 from queue import SimpleQueue
-from typing import Any
+from time import monotonic
+from typing import Any, TypeVar
 
-from asyncpool.drivers.aiosqlite.mailbox import open_mailbox
+from asyncpool.drivers.aiosqlite.statements import Statements
+
+T = TypeVar("T")
 
 # SQLite forgets an interrupt that comes just before a statement starts, so it is repeated.
 _INTERRUPT_EVERY = 0.005
 
 
 class Worker:
-    """Runs jobs in order. It does not refer to its connection, which can thus be collected."""
+    """Runs jobs in order. A cancelled job is dropped, or interrupted if it has started."""
 
     def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.jobs: SimpleQueue[tuple[asyncio.Future[Any] | None, Callable[[], Any]]] = SimpleQueue()
-        # A daemon, so that a pool that was never closed does not keep Python from exiting.
-        self.thread = threading.Thread(target=self._serve, name="asyncpool-sqlite", daemon=True)
-        self.unfinished: set[asyncio.Future[Any]] = set()
-        self.stopping = False
-        self.stopped: asyncio.Future[None] = self.loop.create_future()
+        self._loop = asyncio.get_running_loop()
+        self.statements: Statements | None = None  # set by the job that opens the database
+        self.jobs: SimpleQueue[Any] = SimpleQueue()  # (future, function), then None
+        self.pending: set[asyncio.Future[Any]] = set()
+        self.is_stopped = False
+        self.finished: asyncio.Future[None] = self._loop.create_future()
         self.busy = threading.Lock()  # held during each job
-        self.interrupt: Callable[[], object] = lambda: None
-        # Called in the thread after an interrupt, and before the last job.
-        self.close_cursors: Callable[[], object] = lambda: None
-        self.after_job: Callable[[], object] = lambda: None  # called in the thread
-        self.was_interrupted = False  # during the running job
+        self.busy_since = 0.0
         self._running: asyncio.Future[Any] | None = None
         self._interrupting = threading.Lock()
-        self._last_job: Callable[[], object] | None = None
+        self.thread = threading.Thread(target=self._serve, name="asyncpool-sqlite", daemon=True)
+        self.thread.start()
 
-    def start(self) -> None:
-        """Start the thread, which runs until `stop`."""
-        self._mailbox = open_mailbox(self.loop, self._settle)
-        try:
-            self.thread.start()
-        except BaseException:
-            self._mailbox.close()
-            raise
-
-    def submit(self, job: Callable[[], Any]) -> asyncio.Future[Any]:
-        """Queue a job. Whoever is cancelled while awaiting it must call `abandon`."""
-        if self.stopping:
+    async def call(self, job: Callable[[], T]) -> T:
+        """Run `job` in the thread."""
+        if self.is_stopped:
             raise ValueError("Connection closed")
-        future = self.loop.create_future()
-        self.unfinished.add(future)
+        future: asyncio.Future[T] = self._loop.create_future()
+        self.pending.add(future)
         self.jobs.put((future, job))
-        return future
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self._interrupt(future)
+            raise
+        finally:
+            del future  # it may hold an error, whose traceback holds this frame
 
-    def abandon(self, future: asyncio.Future[Any] | None) -> None:
-        """Interrupt a cancelled job for as long as it runs."""
+    def stop(self) -> None:
+        """Interrupt the running job, fail the queued ones, and close the database."""
+        self.is_stopped = True
+        self._interrupt(self._running)
+        self.jobs.put(None)
+
+    async def join(self) -> None:
+        """Wait for the thread to end, after `stop`."""
+        await asyncio.shield(self.finished)
+        self.thread.join()  # it has nothing left to do
+
+    def _interrupt(self, future: asyncio.Future[Any] | None) -> None:
         with self._interrupting:
-            if future is None or self._running is not future:
+            if future is None or future is not self._running or self.statements is None:
                 return
-            self.was_interrupted = True
-            self.interrupt()
-        if not self.loop.is_closed():
-            self.loop.call_later(_INTERRUPT_EVERY, self.abandon, future, context=Context())
-
-    def stop(self, last_job: Callable[[], object]) -> None:
-        """Interrupt the running job, fail the queued ones, and end the thread with `last_job`."""
-        if not self.stopping:
-            self.stopping, self._last_job = True, last_job
-            self.abandon(self._running)
-            self.jobs.put((None, last_job))
+            self.statements.interrupt()
+        if not self._loop.is_closed():
+            self._loop.call_later(_INTERRUPT_EVERY, self._interrupt, future, context=Context())
 
     def _serve(self) -> None:
-        while True:
-            future, job = self.jobs.get()
-            if job is self._last_job:
-                break
-            # The loop empties this list: a cursor kept alive here would keep its snapshot.
-            report: list[Any] = [future, None, None]
-            self._running = future
-            try:
-                if self.stopping:
-                    raise ValueError("Connection closed")
-                if future is None or not future.cancelled():
-                    with self.busy:
-                        try:
-                            report[1] = job()
-                        finally:
-                            self.after_job()
-            except BaseException as error:
-                report[2] = error
-            with self._interrupting:  # so that no interrupt lands on the next job
-                self._running = None
-            if self.was_interrupted:
-                self.close_cursors()
-                self.was_interrupted = False
-            del future, job
-            self._mailbox.send(report)
+        while item := self.jobs.get():
+            outcome = self._run(*item)
+            del item
+            self._send(self._deliver, outcome)
         try:
             with self.busy:
-                self.close_cursors()
-                job()
+                if self.statements is not None:
+                    self.statements.close()
         finally:
-            with contextlib.suppress(RuntimeError):  # the loop has been closed
-                self.loop.call_soon_threadsafe(self._finish)
+            self._send(self.finished.set_result, None)
 
-    def _finish(self) -> None:
-        self._mailbox.close()
-        self.stopped.set_result(None)
+    def _run(self, future: asyncio.Future[Any], job: Callable[[], object]) -> list[Any]:
+        # The loop empties this list: a cursor kept alive here would keep its snapshot.
+        outcome: list[Any] = [future, None, None]
+        with self.busy:
+            self._running, self.busy_since = future, monotonic()
+            try:
+                if self.is_stopped:
+                    raise ValueError("Connection closed")
+                if not future.cancelled():
+                    outcome[1] = job()
+            except BaseException as error:
+                outcome[2] = error
+            with self._interrupting:  # so that no interrupt lands on the next job
+                self._running = None
+            if self.statements is not None:
+                self.statements.after_job()
+        del future
+        return outcome
 
-    def _settle(self, report: list[Any]) -> None:
-        future, result, error = report
-        report.clear()
-        self.unfinished.discard(future)
-        if future is None or future.done():
+    def _send(self, callback: Callable[[Any], object], argument: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            self._loop.call_soon_threadsafe(callback, argument)
+
+    def _deliver(self, outcome: list[Any]) -> None:
+        future, result, error = outcome
+        outcome.clear()
+        self.pending.discard(future)
+        if future.done():
             return
         if error is None:
             future.set_result(result)

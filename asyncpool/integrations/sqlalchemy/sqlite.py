@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import sqlite3
 import weakref
 from collections.abc import Callable
-from time import monotonic
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,7 +24,7 @@ _last_checkout: weakref.WeakKeyDictionary[Any, weakref.ref[_Connection]] = (
 def engine_url(pool: Pool[Any]) -> URL:
     """The pool's database, for logs and traces."""
     connector: Any = pool.connector
-    return URL.create("sqlite+asyncpool", database=connector._database.path)
+    return URL.create("sqlite+asyncpool", database=connector.database.path)
 
 
 class _Connection(Checkout, base.AsyncAdapt_aiosqlite_connection):
@@ -51,28 +49,24 @@ class Dialect(LeasingDialect, base.SQLiteDialect_aiosqlite):
     supports_statement_cache = True
 
     def wrap(self, lease: Lease[Any], handle: Any) -> Checkout:
+        connector: Any = self.source.connector
+        connector.wait_for_locks(lease.conn, lease.timeout)  # as `Pool.transaction` does
+        lease.used = True  # so that the reset undoes that
         return _Connection(self.dbapi, handle)
-
-    def do_execute(self, *args: Any) -> None:
-        _patiently(super().do_execute, *args)
-
-    def do_executemany(self, *args: Any) -> None:
-        _patiently(super().do_executemany, *args)
-
-    def do_execute_no_params(self, *args: Any) -> None:
-        _patiently(super().do_execute_no_params, *args)
 
     def on_connect(self) -> Callable[[Any], None]:
         functions: list[tuple[Any, ...]] = []
         recorder: Any = SimpleNamespace(create_function=lambda *a, **k: functions.append((*a, k)))
         super().on_connect()(recorder)
+        connector: Any = self.source.connector
 
         def add_functions(checkout: _Connection) -> None:
             conn = checkout.lease.conn
             if conn not in _last_checkout:
                 for name, count, function, options in functions:
                     guarded = functools.partial(_call_for_engine, weakref.ref(conn), function)
-                    await_only(checkout.lease.call(_add_default, name, count, guarded, options))
+                    add = functools.partial(connector.add_default_function, **options)
+                    await_only(checkout.lease.call(add, name, count, guarded))
             _last_checkout[conn] = weakref.ref(checkout)
 
         return add_functions
@@ -84,33 +78,3 @@ def _call_for_engine(conn: Callable[[], Any], function: Callable[..., Any], *arg
     if checkout is None or checkout.lease.conn is None:
         raise LookupError("this function is SQLAlchemy's")
     return function(*args)
-
-
-async def _add_default(conn: Any, name: str, count: int, function: Any, options: Any) -> None:
-    def add() -> None:
-        session = conn.session
-        if name not in {row[0] for row in session.own("PRAGMA function_list")}:
-            arguments = (session.raw, name, count, function)
-            create = functools.partial(sqlite3.Connection.create_function, *arguments, **options)
-            create()
-            session._baseline_registered[name, count] = create
-
-    await conn.in_thread(add)
-
-
-def _patiently(run: Callable[..., Any], *args: Any) -> None:
-    """Wait for the write lock for `acquire_timeout`, as `Pool.transaction` does."""
-    lease = args[-1].root_connection.connection.lease
-    conn, limit, began = lease.conn, lease.timeout, monotonic()
-    if conn is None:
-        raise lease.released_error()
-
-    def check(refusal: BaseException) -> None:
-        if limit is not None and monotonic() - began >= max(limit, conn.session.busy_timeout):
-            raise refusal
-
-    conn.check_patience = check
-    try:
-        run(*args)
-    finally:
-        conn.check_patience = None

@@ -51,8 +51,8 @@ def outsider(path):
 @pytest.fixture
 def hops(monkeypatch):
     """The jobs sent to connections' threads."""
-    jobs, submit = [], Worker.submit
-    monkeypatch.setattr(Worker, "submit", lambda self, job: jobs.append(job) or submit(self, job))
+    jobs, call = [], Worker.call
+    monkeypatch.setattr(Worker, "call", lambda self, job: jobs.append(job) or call(self, job))
     return jobs
 
 

@@ -119,6 +119,76 @@ async def test_the_last_borrowers_rowid_is_not_shown(single):
     assert await single.fetchval(script) == 779
 
 
+COUNTERS = "select last_insert_rowid(), changes(), total_changes()"
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        "insert into items values (777, 'mine')",
+        "update items set name = 'mine'",
+        "insert into items values (777, 'mine'), (1, 'fails')",
+    ],
+)
+@pytest.mark.parametrize("borrow", ["acquire", "transaction"])
+async def test_the_counters_start_at_zero(single, earlier, borrow):
+    async def write():
+        with contextlib.suppress(sqlite3.IntegrityError):
+            await single.execute(earlier)
+
+    await write()
+    async with getattr(single, borrow)() as conn:
+        assert await conn.execute_fetchall(COUNTERS) == [(0, 0, 0)]
+        cursor = await conn.execute(
+            "insert into items values (1, '') on conflict do update set name = ''"
+        )
+        assert (cursor.lastrowid, conn.total_changes) == (0, 1)
+        assert await conn.execute_fetchall(COUNTERS) == [(0, 1, 1)]
+        assert len(await conn.execute_fetchall("pragma database_list")) == 1
+        await conn.commit()
+    await single.expire_connections()
+    for _ in range(2):  # the second time, the statement is cached
+        await single.execute("delete from items where id = 777")
+        await write()
+        await single.execute("update counter set n = last_insert_rowid() + changes()")
+        assert await single.fetchval("select n from counter") == 0
+
+
+async def test_a_borrower_cannot_reach_the_pools_state(single, path):
+    async with single.acquire() as conn, aiosqlite.connect(path) as plain:
+        names = {name for name in dir(conn) if not name.startswith("_")}
+        assert names - {"stop"} <= set(dir(plain))
+        assert not hasattr(conn, "raw")
+        conn.database = conn.session = conn.raw = conn.commit = "mine"
+        assert conn.database == "mine"
+    async with single.acquire() as conn:
+        assert not hasattr(conn, "database")
+        await conn.execute("update counter set n = 1")
+        await conn.commit()
+    assert single.stats().connects == 1
+
+
+async def test_stop_gives_the_connection_back(single):
+    await (await single.acquire()).stop()
+    (await single.acquire()).stop()
+    assert (await single.fetchval("select 1"), single.stats().connects) == (1, 1)
+
+
+async def test_close_stops_a_running_query(open_pool, endless, caplog):
+    pool = await open_pool(max_size=1)
+    conn, started, loop = await pool.acquire(), asyncio.Event(), asyncio.get_running_loop()
+    await conn.create_function(
+        "started", 0, lambda: bool(loop.call_soon_threadsafe(started.set)), True
+    )
+    query = asyncio.ensure_future(conn.execute(endless + "select sum(started()) from numbers"))
+    await started.wait()
+    await conn.close()
+    with pytest.raises(sqlite3.OperationalError, match="interrupted"):
+        await query
+    assert await pool.fetchval("select 1") == 1
+    assert not [record for record in caplog.records if record.name == "asyncpool"]
+
+
 async def snapshot(pool):
     names = ("foreign_keys", "cache_size", "busy_timeout", "query_only", "synchronous")
     async with pool.acquire() as conn:
@@ -152,6 +222,11 @@ async def set_attributes(conn):
     conn.tag = "mine"
 
 
+def set_authorizer(conn, authorizer):
+    """As it is done on aiosqlite 0.20, which has no method for it."""
+    return conn._execute(conn._conn.set_authorizer, authorizer)
+
+
 UNDONE = {
     "pragmas": running(
         *("pragma foreign_keys = off", "PRAGMA Cache_Size(9)", "pragma busy_timeout = 7"),
@@ -168,7 +243,7 @@ UNDONE = {
     ),
     "attributes": set_attributes,
     "function": lambda conn: conn.create_function("from_init", 0, lambda: "mine"),
-    "authorizer": lambda conn: conn.set_authorizer(lambda *_: sqlite3.SQLITE_DENY),
+    "authorizer": lambda conn: set_authorizer(conn, lambda *_: sqlite3.SQLITE_DENY),
     "progress": lambda conn: conn.set_progress_handler(lambda: 1, 1),
 }
 FOR_GOOD = {
@@ -194,7 +269,7 @@ async def test_functions_and_callbacks_are_taken_away(single):
     async with single.acquire() as conn:
         await conn.create_function("mine", 0, lambda: 1)
         await conn.set_trace_callback(traced.append)
-        await conn.set_authorizer(None)  # which must not blind the pool
+        await set_authorizer(conn, None)  # which must not blind the pool
         await conn.execute("pragma foreign_keys = off")
     with pytest.raises(sqlite3.OperationalError, match="no such function"):
         await single.fetch("select mine()")

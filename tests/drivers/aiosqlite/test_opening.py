@@ -58,6 +58,25 @@ def test_bad_options_are_refused(query, options, message):
         asyncpool.create_pool(f"sqlite:///app.db{query}", **options)
 
 
+@pytest.mark.parametrize(
+    ("query", "settings", "message"),
+    [
+        ("?vfs=unix-dotfile", {}, "journal_mode=wal .* keeps delete"),
+        ("?nolock=1", {"journal_mode": "WAL"}, "journal_mode=wal .* keeps delete"),
+        ("?vfs=memdb", {"journal_mode": "wal"}, "journal_mode=wal .* keeps memory"),
+        ("", {"page_size": 8192}, "page_size=8192 .* keeps 4096"),
+        ("", {"auto_vacuum": "full"}, "auto_vacuum=full .* keeps none"),
+        ("?vfs=memdb", {"auto_vacuum": "full", "page_size": 8192}, None),
+        ("?mode=ro", {}, None),
+    ],
+)
+async def test_a_declined_setting_is_reported(open_pool, path, caplog, query, settings, message):
+    pool = await open_pool(f"file:{path}{query}", settings=settings)
+    await eventually(lambda: pool.stats().idle == 3)
+    logged = [record.message for record in caplog.records if record.name == "asyncpool"]
+    assert [bool(re.search(message, line)) for line in logged] == ([True] if message else [])
+
+
 async def test_a_free_text_setting_stays_text(open_pool):
     with pytest.raises(sqlite3.OperationalError, match="unsupported encoding: x'; drop"):
         await open_pool("sqlite://", settings={"encoding": "x'; drop table t; --"})

@@ -2,13 +2,21 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import textwrap
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from asyncpool.drivers.aiosqlite.connection import runner_of
+from tests.rig.waiting import eventually
 
 ROOT = Path(__file__).parents[3]
 PRELUDE = "import asyncio, os, sqlite3, sys, asyncpool; from pathlib import Path\n"
@@ -17,7 +25,8 @@ PRELUDE = "import asyncio, os, sqlite3, sys, asyncpool; from pathlib import Path
 @contextlib.contextmanager
 def python(program, *arguments):
     command = [sys.executable, "-u", "-c", PRELUDE + textwrap.dedent(program), *map(str, arguments)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes) as process:
         try:
             yield process
         finally:
@@ -91,6 +100,46 @@ def test_a_pool_that_was_never_closed_lets_python_exit(endless):
     assert not Path(output_of(program, endless)).parent.exists()
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+async def test_memory_leaves_nothing_on_disk_after_a_kill(number):
+    program = """
+        async def main():
+            async with asyncpool.create_pool("sqlite://") as pool:
+                await pool.execute("create table t as select 'secret'")
+                print((await pool.fetchrow("pragma database_list"))[2])
+                await asyncio.Event().wait()
+
+        asyncio.run(main())
+    """
+    with python(program) as process:
+        folder = Path(process.stdout.readline().strip()).parent
+        assert folder.name.startswith("asyncpool-memory-")
+        os.killpg(process.pid, number)
+        await eventually(lambda: not folder.exists())
+
+
+async def test_a_fork_does_not_wait_for_a_long_query(single, monkeypatch):
+    loop, started, resume = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+
+    def slow():
+        loop.call_soon_threadsafe(started.set)
+        return resume.wait()
+
+    async with single.acquire() as conn:
+        await conn.create_function("slow", 0, slow)
+        query = asyncio.ensure_future(conn.execute_fetchall("select slow()"))
+        await started.wait()
+        await asyncio.sleep(0.1)
+        # Any wait for the query's thread would have a timeout above zero.
+        worker, timeouts = runner_of(conn).worker, []
+        lock = SimpleNamespace(acquire=lambda timeout: timeouts.append(timeout))
+        with monkeypatch.context() as patch:
+            patch.setattr(worker, "busy", lock)
+            subprocess.run(["true"], preexec_fn=int, check=True)  # it forks as uvloop does
+        resume.set()
+        assert (await query, timeouts) == ([(1,)], [0])
+
+
 def test_a_forked_childs_commits_survive_the_parents_close(path):
     program = """
         pool, loop = asyncpool.create_pool(Path(sys.argv[1])), asyncio.new_event_loop()
@@ -141,26 +190,52 @@ def test_a_child_forked_inside_a_transaction_is_told_and_leaves_it_alone(path):
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])
-def test_a_read_only_file_in_a_read_only_folder(journal):
+def test_a_reader_that_may_not_write_sees_another_processs_writes(journal):
     program = """
-        import tempfile, asyncpool.drivers.aiosqlite
+        import asyncpool.drivers.aiosqlite
 
-        async def main(path):
-            async with asyncpool.create_pool(path) as pool:
-                print(await pool.fetchval("select x from t"))
+        async def main():
+            async with asyncpool.create_pool(Path(sys.argv[1]), validate_after=0) as pool:
+                while input():
+                    print(await pool.fetchval("select count(*) from t"))
+                async with pool.acquire() as conn:
+                    print("borrowed")
+                    input()
+                    try:
+                        print((await conn.execute_fetchall("select count(*) from t"))[0][0])
+                    except sqlite3.OperationalError as error:
+                        print(error)
 
         asyncio.run(asyncpool.create_pool("sqlite://").close())  # imports, while it still may
         if os.getuid() == 0:  # permissions mean nothing to root
             os.setuid(65534)
-        with tempfile.TemporaryDirectory() as folder:
-            raw = sqlite3.connect(path := Path(folder, "app.db"))
-            raw.executescript(f"pragma journal_mode = {sys.argv[1]}; create table t as select 7 x")
-            raw.close()
-            path.chmod(0o444)
-            path.parent.chmod(0o555)
-            asyncio.run(main(path))
+        asyncio.run(main())
     """
-    assert output_of(program, journal) == "7"
+
+    def write(sql):
+        Path(folder).chmod(0o755)
+        path.touch()
+        path.chmod(0o644)
+        with contextlib.closing(sqlite3.connect(path)) as raw:
+            raw.executescript(sql)
+        path.chmod(0o444)
+        Path(folder).chmod(0o555)
+
+    def ask(line):
+        print(line, file=process.stdin, flush=True)
+        return process.stdout.readline().strip()
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "app.db")
+        write(f"pragma journal_mode = {journal}; create table t (x)")
+        with python(program, path) as process:
+            assert ask("count") == "0"
+            write("insert into t values (1)")
+            assert ask("count") == "1"
+            assert ask("") == "borrowed"
+            write("insert into t values (2)")
+            changed = f"{path} has changed since this connection opened it"
+            assert ask("") == ("2" if journal == "delete" else changed)
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])

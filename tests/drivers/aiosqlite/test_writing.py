@@ -1,4 +1,4 @@
-"""The write turn, SQLite's own lock, and transactions."""
+"""The write queue, SQLite's own lock, and transactions."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import sqlite3
 
 import pytest
 
+import asyncpool
 from asyncpool import ConfigError, PoolDeadlock, PoolTimeout, UncommittedWork
 from tests.rig.waiting import eventually
 
@@ -49,7 +50,7 @@ WRITERS = [*QUEUED, by_hand, by_hand_for_each]
 
 
 def locked_out(pool):
-    return eventually(lambda: pool.connector._database.waiters)
+    return eventually(lambda: pool.connector._peers.waiters)
 
 
 @pytest.mark.parametrize("journal_mode", ["wal", "delete"])
@@ -192,7 +193,7 @@ async def test_a_raw_writer_is_not_starved_by_the_line(pool):
 
 
 @pytest.mark.parametrize("write", WRITERS)
-@pytest.mark.parametrize("opening", [BUMP, "begin immediate"])
+@pytest.mark.parametrize("opening", [BUMP, "begin immediate", "begin /* now */ exclusive"])
 async def test_waiting_for_ones_own_raw_write_is_an_error(pool, write, opening):
     async with pool.acquire() as conn:
         await conn.execute(opening)
@@ -216,13 +217,25 @@ async def test_waiting_for_ones_own_turn_is_an_error(pool, write):
     await write(pool)
 
 
-async def test_a_raw_reader_may_write_through_the_pool(pool):
+@pytest.mark.parametrize(
+    "opening",
+    [
+        *("begin", "/* trace */ BEGIN", "-- immediate\nbegin deferred", "/**/savepoint a"),
+        "insert into scratch values (1)",
+    ],
+)
+async def test_a_raw_reader_may_write_through_the_pool(pool, opening):
     async with pool.acquire() as conn:
-        await conn.execute("begin")
+        if "scratch" in opening:
+            await conn.execute("create temp table scratch (x)")
+        await conn.execute(opening)
         await conn.execute(COUNT)
-        await asyncio.gather(by_execute(pool), by_execute(pool))
+        other = asyncio.create_task(in_transaction(pool))
+        await asyncio.sleep(0)
         await by_execute(pool)
-    assert await pool.fetchval(COUNT) == 3
+        await other
+        await conn.commit()
+    assert await pool.fetchval(COUNT) == 2
 
 
 @pytest.mark.parametrize(
@@ -237,15 +250,67 @@ async def test_readonly_is_enforced(single, sql):
     assert await single.fetchval(COUNT) == 2
 
 
-async def test_a_swallowed_rollback_is_not_success(pool):
+@pytest.mark.parametrize("borrow", ["transaction", "acquire"])
+async def test_a_swallowed_rollback_is_not_success(pool, borrow):
     with pytest.raises(UncommittedWork, match="UNIQUE"):
-        async with pool.transaction() as conn:
+        async with getattr(pool, borrow)() as conn:
             await conn.execute(BUMP)
             with pytest.raises(sqlite3.IntegrityError):
                 await conn.execute("insert or rollback into items values (1, 'again')")
             with pytest.raises(UncommittedWork):
                 await conn.execute(BUMP)
+            if borrow == "acquire":
+                await conn.commit()
     assert await pool.fetchval(COUNT) == 0
+
+
+async def test_an_error_that_lost_no_earlier_write_needs_no_rollback(pool):
+    async with pool.acquire() as conn:
+        await conn.execute("begin")
+        with pytest.raises(sqlite3.IntegrityError):
+            await conn.execute("insert or rollback into items values (1, 'again')")
+        await conn.execute(BUMP)
+        with pytest.raises(sqlite3.OperationalError, match="nonsense"):
+            await conn.executescript(f"{BUMP}; select nonsense")
+        await conn.commit()
+    assert await pool.fetchval(COUNT) == 2
+
+
+@pytest.mark.parametrize("borrow", ["transaction", "acquire"])
+async def test_async_with_on_a_connection_does_not_drop_its_writes(pool, borrow):
+    with pytest.raises(UncommittedWork):
+        async with getattr(pool, borrow)() as conn, conn:
+            await conn.execute(BUMP)
+    async with await pool.acquire() as conn:
+        await conn.execute(BUMP)
+        await conn.commit()
+    assert (await pool.fetchval(COUNT), pool.stats().in_use) == (1, 0)
+
+
+@pytest.mark.parametrize("ending", ["timeout", "timeout in a statement", "release"])
+def test_the_lock_is_free_between_two_runs_of_the_loop(path, outsider, endless, ending):
+    async def job():
+        if ending == "release":
+            conn = await pool.acquire()
+            await conn.execute(BUMP)
+            return await conn.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as deadline, pool.transaction() as conn:
+                await conn.execute(BUMP)
+                deadline.reschedule(loop.time() + 0.02)
+                if ending == "timeout":
+                    await asyncio.Event().wait()
+                await conn.execute(endless + "select count(*) from numbers")
+
+    pool = asyncpool.create_pool(path, max_size=1)
+    outsider.execute("pragma busy_timeout = 20000")
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.run_until_complete(pool.open())
+        loop.run_until_complete(job())
+        outsider.execute(BUMP)
+        loop.run_until_complete(by_execute(pool))
+        loop.run_until_complete(pool.close())
+    assert outsider.execute(COUNT).fetchall() == [(2,)]
 
 
 async def test_a_swallowed_error_that_undid_one_statement_commits_the_rest(pool):
