@@ -1,4 +1,4 @@
-"""The state of a new MySQL session, and the commands that return to it.
+"""The state of a new MySQL session, and the SQL that returns to it.
 
 Values are written as numbers or in hex, so they mean the same under any `sql_mode` and charset.
 """
@@ -8,180 +8,259 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
-from asyncmy.constants import FIELD_TYPE
+from asyncmy.constants import COMMAND, FIELD_TYPE
 from asyncmy.errors import Error
 
 from asyncpool.base.errors import ConfigError
-
-#: Gives a statement's rows as text, and the type code of each column.
-Fetch = Callable[[str], Awaitable[tuple[list[list[str]], list[int]]]]
+from asyncpool.drivers.asyncmy import private
+from asyncpool.drivers.asyncmy.connect import parse_charset
+from asyncpool.drivers.asyncmy.private import Connection
 
 _NAME = re.compile(r"@?\w+(\.\w+)?", re.A)
 _NUMBER = re.compile(r"-?\d+(\.\d+)?", re.A)
 _FLOATS = (FIELD_TYPE.FLOAT, FIELD_TYPE.DOUBLE)
 _NUMBERS = (FIELD_TYPE.TINY, FIELD_TYPE.LONG, FIELD_TYPE.LONGLONG, FIELD_TYPE.NEWDECIMAL)
+_GLOBAL_VARIABLE = 1238
+# asyncmy has one encoding for both directions.
+_CHARSETS = ("character_set_client", "character_set_results")
 # asyncmy encodes and escapes by these, so they are set at every reset, whatever the server's are.
-_PINNED = (
-    *("character_set_client", "character_set_results", "collation_connection"),
-    *("sql_mode", "autocommit"),
-)
+_PINNED = (*_CHARSETS, "collation_connection", "sql_mode", "autocommit")
 # Readings, and what follows from the variables above or from the database.
 _NOT_SETTINGS = re.compile(
     r"timestamp|rand_seed.|identity|(last_)?insert_id|(warning|error)_count|in_transaction"
     r"|last_gtid|gtid_(seq_no|owned)|statement_id|pseudo_thread_id|(external|proxy)_user"
     r"|character_set_connection|(character_set|collation)_database|wsrep_gtid_seq_no"
 )
-AUTOCOMMIT_VARIABLE = "@@session.`autocommit`"
-_USER_VARIABLES = (
-    "SELECT variable_name FROM information_schema.user_variables",
-    "SELECT variable_name FROM performance_schema.user_variables_by_thread WHERE thread_id = "
-    "(SELECT thread_id FROM performance_schema.threads WHERE processlist_id = CONNECTION_ID())",
+# MariaDB's list, and that of Oracle's MySQL.
+_USER_VARIABLE_LISTS = (
+    "information_schema.user_variables",
+    "performance_schema.user_variables_by_thread WHERE thread_id = PS_CURRENT_THREAD_ID()",
 )
-# Unlike any other session, one that has sql_select_limit = 0 gives no rows without this.
-ALL_ROWS = " LIMIT 100000"
+_USER_VARIABLE = re.compile(r"""(?<!@)@(?:([\w$.]+)|([`'"])((?:(?!\2).|\2\2)+)\2)""")
+_TABLE = re.compile(r"(?:[\w$]+|(?:`[^`]+`)+|\"[^\"]+\")(?:\.(?:[\w$]+|(?:`[^`]+`)+))?")
 
 
-@dataclass(frozen=True, slots=True)
-class Baseline:
-    """What COM_RESET_CONNECTION clears and must not, or keeps and must not."""
-
-    database: str | None
-    role: str | None  # as SQL; None on a server without roles
-    variables: Mapping[str, str]  # as SQL, both
-    #: A condition that holds if a bare reset has left the database and the role as they should be.
-    is_in_place: str
+def packet(command: int, body: bytes = b"") -> bytes:
+    return (len(body) + 1).to_bytes(3, "little") + bytes((0, command)) + body
 
 
-def check_settings(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Turn `settings` into SQL for each variable and its value."""
-    variables = {}
+RESET_CONNECTION = packet(0x1F)
+
+
+class Settings(NamedTuple):
+    variables: Mapping[str, str]  # names and values, as SQL
+    charset: str | None  # what the client must then encode in
+
+
+class Baseline(NamedTuple):
+    """Two lists of commands that return a session to its baseline.
+
+    COM_RESET_CONNECTION keeps the database and the role. Borrowers seldom change those, so `quick`
+    only checks them, and fails if they are wrong. `full` sets them.
+    """
+
+    quick: list[bytes]
+    full: list[bytes]
+    has_database: bool  # without one to go back to, a borrower's USE cannot be undone
+
+
+def parse_settings(settings: Mapping[str, Any]) -> Settings:
+    variables: dict[str, str] = {}
+    charsets = set()
     for name, value in settings.items():
         if not isinstance(name, str) or not _NAME.fullmatch(name.strip()):
             raise ConfigError(f"{name!r} is not the name of a MySQL variable")
         name = name.strip().lower()
-        is_users = name.startswith("@")
-        if isinstance(value, str) and (is_users or not _NUMBER.fullmatch(value.strip())):
-            literal = f"_utf8mb4 X'{value.encode().hex()}'"
-        elif isinstance(value, int):
-            literal = str(int(value))
-        elif isinstance(value, str) or (
-            isinstance(value, float | Decimal) and math.isfinite(value)
-        ):
-            literal = str(Decimal(str(value)))
+        if name in _CHARSETS:
+            try:
+                charsets.add(charset := parse_charset(str(value)))
+            except LookupError:
+                raise ConfigError(f"{name} is not a character set that asyncmy knows") from None
+            variables |= dict.fromkeys(map(system_variable, _CHARSETS), f"'{charset}'")
+        elif name.startswith("@"):
+            variables[_user_variable(name[1:])] = _literal(name, value)
         else:
-            raise ConfigError(
-                f"setting {name!r} needs text or a number, not {type(value).__name__}"
+            is_number = isinstance(value, str) and _NUMBER.fullmatch(value.strip())
+            variables[system_variable(name)] = _literal(
+                name, Decimal(value) if is_number else value
             )
-        variables[_user_variable(name[1:]) if is_users else _system_variable(name)] = literal
-    return variables
+    if len(charsets) > 1:
+        raise ConfigError("asyncmy needs the same " + " and ".join(_CHARSETS))
+    return Settings(variables, next(iter(charsets), None))
 
 
 def set_statement(variables: Mapping[str, str]) -> str:
     return "SET " + ", ".join(f"{name} = {value}" for name, value in variables.items())
 
 
-async def read_variables(fetch: Fetch, names: Collection[str]) -> dict[str, str]:
+async def fetch(conn: Connection, sql: str) -> list[list[Any]]:
+    """Run one of the pool's own queries. Values come as text, whatever the user's converters."""
+    # A session with sql_select_limit = 0 gives no rows without a LIMIT.
+    await conn.query(f"{sql} LIMIT 100000" if sql.startswith("SELECT") else sql)
+    result, encoding = private.result_of(conn), private.encoding_of(conn)
+
+    def text(value: object) -> str | None:
+        if isinstance(value, bytes):
+            return value.decode(encoding, "replace")
+        return None if value is None else str(value)
+
+    return [list(map(text, row)) for row in (result and result.rows) or ()]
+
+
+async def read_counters(conn: Connection, *patterns: str) -> dict[str, int]:
+    """Read the session's status counters whose names are like any of `patterns`."""
+    condition = " OR ".join(f"variable_name LIKE '{pattern}'" for pattern in patterns)
+    rows = await fetch(conn, f"SHOW SESSION STATUS WHERE {condition}")
+    return {name.lower(): int(value) for name, value in rows if value.isdigit()}
+
+
+async def read_variables(conn: Connection, names: Collection[str]) -> dict[str, str]:
     """Find the literals that would give these variables their present values."""
     columns = (f"{n}, HEX(CONCAT({n})), CHARSET({n}), COLLATION({n})" for n in names)
-    [row], types = await fetch(f"SELECT {', '.join(columns)}{ALL_ROWS}")
+    [row] = await fetch(conn, f"SELECT {', '.join(columns)}")
+    result = private.result_of(conn)
+    assert result and result.description
     literals = {}
     for name, at in zip(names, range(0, len(row), 4), strict=True):
-        digits, charset, collation = row[at + 1 : at + 4]
+        value, digits, charset, collation = row[at : at + 4]
         if digits is None:
-            literal = "NULL"
-        elif types[at] in _FLOATS or types[at] in _NUMBERS:
-            # Not the hex: as text, a switch is ON or OFF.
-            literal = f"{float(row[at]):.17e}" if types[at] in _FLOATS else str(row[at])
+            literals[name] = "NULL"
+        elif result.description[at][1] in _FLOATS:
+            literals[name] = f"{float(value):.17e}"
+        elif result.description[at][1] in _NUMBERS:
+            literals[name] = value  # not the hex: as text, a switch is ON or OFF
         else:
-            literal = f"_{charset} X'{digits}'"
-            if not name.startswith("@@") and charset != "binary":
-                literal += f" COLLATE {collation}"
-        literals[name] = literal
+            has_collation = not name.startswith("@@") and charset != "binary"
+            literals[name] = f"_{charset} X'{digits}'" + f" COLLATE {collation}" * has_collation
     return literals
 
 
-async def survey(
-    fetch: Fetch, reset: Callable[[], Awaitable[None]], settings: Collection[str], ran_init: bool
+async def find_baseline(
+    conn: Connection, settings: Settings, sql_sent: list[str], ran_init: bool
 ) -> Baseline:
-    """Find the baseline by what a bare `reset` takes away. The session is left that way."""
-    session = await _shown(fetch, "SESSION VARIABLES")
-    shared = await _shown(fetch, "GLOBAL VARIABLES")
-    names = [
-        _system_variable(name)
-        for name, value in session.items()
-        if value != shared.get(name) and not _NOT_SETTINGS.fullmatch(name)
-    ]
-    for query in _USER_VARIABLES:
-        with contextlib.suppress(Error):  # one is MariaDB's, and the other MySQL's
-            rows, _ = await fetch(query + ALL_ROWS)
-            names += (_user_variable(name) for (name,) in rows)
-            break
-    pinned = [*map(_system_variable, _PINNED), *settings]
-    names = list(dict.fromkeys([*names, *pinned]))
-    [[database]], _ = await fetch("SELECT DATABASE()" + ALL_ROWS)
-    role = await _role(fetch)
-    if ran_init:
-        await _refuse_fixtures(fetch)
+    """Find the baseline by what COM_RESET_CONNECTION takes away. The session is left without it."""
+    is_opaque = ran_init and await _refuse_what_cannot_be_kept(conn, sql_sent)
+    pinned = [*map(system_variable, _PINNED), *settings.variables]
+    names = [*await _changed_variables(conn), *await _user_variables(conn, sql_sent, is_opaque)]
+    wanted = await _read_session_variables(conn, list(dict.fromkeys([*names, *pinned])))
+    role = await _role(conn)
     parts = ["DATABASE()", "@@collation_database", *(["CURRENT_ROLE()"] if role else [])]
     place = f"HEX(CONCAT_WS('/', {', '.join(f'QUOTE({part})' for part in parts)}))"
-    [[here]], _ = await fetch(f"SELECT {place}{ALL_ROWS}")
-    wanted = await read_variables(fetch, names)
-    await reset()
-    bare = await read_variables(fetch, names)
+    [[database, here]] = await fetch(conn, f"SELECT DATABASE(), {place}")
+
+    private.open_transport(conn).write(RESET_CONNECTION)
+    while private.take_replies(conn, 1) is None:
+        await private.wait_for_input(conn)
+    bare = await read_variables(conn, wanted)
     variables = {name: value for name, value in wanted.items() if value != bare[name]}
     variables |= {name: wanted[name] for name in pinned}
-    return Baseline(database, role, variables, f"{place} = '{here}'")
+
+    def command(text: str, kind: int = COMMAND.COM_QUERY) -> bytes:
+        return packet(kind, text.encode(private.encoding_of(conn)))
+
+    autocommit = system_variable("autocommit")
+    checked = f"IF({place} = '{here}', {variables[autocommit]}, 2)"  # which is no valid value
+    quick = [RESET_CONNECTION, command(set_statement(variables | {autocommit: checked}))]
+    # The role comes first, as the rest may need its rights.
+    full = [RESET_CONNECTION, *([command(f"SET ROLE {role}")] if role else [])]
+    if database is None:
+        return Baseline(quick, [*full, quick[1]], has_database=False)
+    full += (command(database, COMMAND.COM_INIT_DB), command(set_statement(variables)))
+    return Baseline(quick, full, has_database=True)
 
 
-async def rows_written(fetch: Fetch) -> int | None:
-    """Count the session's attempts to change a row, if the server does."""
-    counts = await _shown(fetch, r"SESSION STATUS LIKE 'Handler%'")
-    names = ("handler_write", "handler_update", "handler_delete")
-    return sum(int(counts[name]) for name in names) if counts.keys() >= set(names) else None
+async def _changed_variables(conn: Connection) -> list[str]:
+    session = await fetch(conn, "SHOW SESSION VARIABLES")
+    shared = await fetch(conn, "SHOW GLOBAL VARIABLES")
+    usual = set(map(tuple, shared))
+    names = (name.lower() for name, value in session if (name, value) not in usual)
+    return [system_variable(name) for name in names if not _NOT_SETTINGS.fullmatch(name)]
 
 
-async def fresh_starts(fetch: Fetch) -> dict[str, str]:
-    """Count the session's ROLLBACK and BEGIN statements."""
-    return await _shown(
-        fetch, "SESSION STATUS WHERE variable_name IN ('Com_rollback', 'Com_begin')"
-    )
-
-
-async def _shown(fetch: Fetch, what: str) -> dict[str, str]:
-    rows, _ = await fetch(f"SHOW {what}")
-    return {name.lower(): value for name, value in rows}
-
-
-async def _role(fetch: Fetch) -> str | None:
+async def _read_session_variables(conn: Connection, names: list[str]) -> dict[str, str]:
+    """Leave out global variables, such as the GTID position, which only seemed to be changed."""
     try:
-        [[role, version]], _ = await fetch("SELECT CURRENT_ROLE(), VERSION()" + ALL_ROWS)
+        return await read_variables(conn, names)
+    except Error as error:
+        if error.args[0] != _GLOBAL_VARIABLE:
+            raise
+    if len(names) == 1:
+        return {}
+    first = await _read_session_variables(conn, names[: len(names) // 2])
+    return first | await _read_session_variables(conn, names[len(names) // 2 :])
+
+
+async def _user_variables(conn: Connection, sql_sent: list[str], is_opaque: bool) -> list[str]:
+    await conn.query("SET @asyncpool = NULL")  # so that a list which works is not empty
+    for source in _USER_VARIABLE_LISTS:
+        with contextlib.suppress(Error):
+            if rows := await fetch(conn, f"SELECT variable_name FROM {source}"):
+                return [_user_variable(name) for (name,) in rows]
+    if is_opaque:
+        raise ConfigError(
+            "init ran a stored program, and the server does not tell this account which user "
+            "variables that set, so a reset would lose them. Grant SELECT on performance_schema."
+            'user_variables_by_thread, or use the setup hook, or reset="transaction"'
+        )
+    # All that looks like a name will do, as the server is asked for its value.
+    [[init_connect]] = await fetch(conn, "SELECT @@init_connect")
+    found = (
+        match for sql in (*sql_sent, init_connect or "") for match in _USER_VARIABLE.findall(sql)
+    )
+    names = (plain or quoted.replace(quote * 2, quote) for plain, quote, quoted in found)
+    return [_user_variable(name) for name in names if len(name) <= 64]
+
+
+async def _role(conn: Connection) -> str | None:
+    """The role as SQL, or None on a server without roles."""
+    try:
+        [[role, version]] = await fetch(conn, "SELECT CURRENT_ROLE(), VERSION()")
     except Error:
         return None
-    # MySQL gives a list that is already quoted, or NONE.
+    # Oracle's MySQL gives a list that is already quoted, or NONE.
     return "NONE" if role is None else _identifier(role) if "MariaDB" in version else role
 
 
-async def _refuse_fixtures(fetch: Fetch) -> None:
-    counts = await _shown(fetch, "SESSION STATUS LIKE 'Com%'")
-
-    def more(made: str, dropped: str) -> bool:
-        return int(counts.get(made, 0)) > int(counts.get(dropped, 0))
-
-    locks = 0
+async def _refuse_what_cannot_be_kept(conn: Connection, sql_sent: list[str]) -> bool:
+    """Raise if init made what no reset can bring back. Else tell if it ran a stored program."""
+    counts = await read_counters(conn, "Com%", "Questions")
+    # The statements inside a stored program count as commands, but not as questions.
+    not_statements = ("com_stmt_", "com_admin_", "com_execute_", "questions")
+    commands = sum(count for name, count in counts.items() if not name.startswith(not_statements))
+    is_opaque = (
+        commands > counts.get("questions", commands) or counts.get("com_call_procedure", 0) > 0
+    )
+    is_lost = counts.get("com_prepare_sql", 0) > counts.get("com_dealloc_sql", 0)
+    # Oracle's MySQL counts temporary tables with the others, and no server lists them.
+    if counts.get("com_create_temporary_table", counts.get("com_create_table")):
+        is_lost |= is_opaque
+        statements = (sql for sql in sql_sent if "temporary" in sql.lower())
+        for name in {name for sql in statements for name in _TABLE.findall(sql)}:
+            with contextlib.suppress(Error):
+                [[_, definition, *_]] = await fetch(conn, f"SHOW CREATE TABLE {name}")
+                is_lost |= definition.startswith("CREATE TEMPORARY")
     with contextlib.suppress(Error):
-        [[released]], _ = await fetch("SELECT RELEASE_ALL_LOCKS()" + ALL_ROWS)
-        locks = int(released)
-    has_tables = more("com_create_temporary_table", "com_drop_temporary_table")
-    if locks or has_tables or more("com_prepare_sql", "com_dealloc_sql"):
+        is_lost |= await fetch(conn, "SELECT RELEASE_ALL_LOCKS()") != [["0"]]
+    if is_lost:
         raise ConfigError(
             "init left a temporary table, a named lock or a PREPAREd statement, and MySQL's "
             'reset destroys those. Make it in the setup hook, or use reset="transaction"'
         )
+    return is_opaque
+
+
+def _literal(name: str, value: object) -> str:
+    if isinstance(value, str):
+        return f"_utf8mb4 X'{value.encode().hex()}'"
+    if isinstance(value, int):
+        return str(int(value))
+    if isinstance(value, float | Decimal) and math.isfinite(value):
+        return str(Decimal(str(value)))
+    raise ConfigError(f"setting {name!r} needs text or a number, not {type(value).__name__}")
 
 
 def _identifier(name: str) -> str:
@@ -192,5 +271,5 @@ def _user_variable(name: str) -> str:
     return "@" + _identifier(name.lower())
 
 
-def _system_variable(name: str) -> str:
+def system_variable(name: str) -> str:
     return "@@session." + ".".join(map(_identifier, name.split(".")))

@@ -12,49 +12,57 @@ from asyncmy.cursors import Cursor, SSCursor
 
 from asyncpool.base import errors
 from asyncpool.base.handle import Dependent, Handle, Proxies, Proxy
-from asyncpool.drivers.asyncmy.session import Session, overlap
+from asyncpool.drivers.asyncmy.baseline import parse_settings
+from asyncpool.drivers.asyncmy.private import Connection, result_of
+from asyncpool.drivers.asyncmy.session import (
+    AUTOCOMMIT,
+    IN_TRANSACTION,
+    overlap_error,
+    session_of,
+)
 
 
 class ConnectionReleased(errors.ConnectionReleased, driver_errors.InterfaceError):
     """Also the error that asyncmy raises for a closed connection."""
 
 
-def _speaks(name: str, *, alters: bool = False) -> Callable[..., Any]:
-    async def method(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+def _exclusive(name: str) -> Callable[..., Any]:
+    """Forward a method that talks to the server."""
+
+    async def method(self: Proxy[Any], /, *args: Any, **kwargs: Any) -> Any:
         operation = getattr(self._use(), name)(*args, **kwargs)
-        session: Session = self._lease.conn.session
-        session.needs_care |= alters
-        return await self._track(session.perform(operation))
+        return await self._track(session_of(self._lease.conn).run(operation))
 
     method.__name__ = name
     return method
 
 
-def _calls(name: str) -> Callable[..., Any]:
-    def method(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+def _local(name: str) -> Callable[..., Any]:
+    """Forward a method that changes nothing, and so calls for no reset."""
+
+    def method(self: Proxy[Any], /, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._peek(), name)(*args, **kwargs)
 
     method.__name__ = name
     return method
 
 
-class AsyncmyHandle(Handle[Any]):
+class AsyncmyHandle(Handle[Connection]):
     __slots__ = ()
 
-    begin = _speaks("begin")
-    kill = _speaks("kill")
-    query = _speaks("query")
-    next_result = _speaks("next_result")
-    select_db = _speaks("select_db")
-    show_warnings = _speaks("show_warnings")
-    autocommit = _speaks("autocommit", alters=True)
-    set_charset = _speaks("set_charset", alters=True)
-    get_autocommit = _calls("get_autocommit")
-    get_transaction_status = _calls("get_transaction_status")
-    thread_id = _calls("thread_id")
+    begin = _exclusive("begin")
+    kill = _exclusive("kill")
+    query = _exclusive("query")
+    next_result = _exclusive("next_result")
+    select_db = _exclusive("select_db")
+    show_warnings = _exclusive("show_warnings")
+    autocommit = _exclusive("autocommit")
+    get_autocommit = _local("get_autocommit")
+    get_transaction_status = _local("get_transaction_status")
+    thread_id = _local("thread_id")
 
     def __setattr__(self, name: str, value: object) -> None:
-        self._use().session.needs_care = True
+        session_of(self._use()).remember_attribute(name)
         super().__setattr__(name, value)
 
     @property
@@ -69,30 +77,36 @@ class AsyncmyHandle(Handle[Any]):
         return self._guard(lease.conn.cursor(cursor))
 
     async def commit(self) -> None:
-        session: Session = self._use().session
-        await self._track(session.perform(session.commit()))
+        session = session_of(self._use())
+        await self._lease.track(session.run(session.commit()))
 
     async def rollback(self) -> None:
-        session: Session = self._use().session
-        await self._track(session.perform(session.rollback()))
+        session = session_of(self._use())
+        await self._lease.track(session.run(session.rollback()))
+
+    async def set_charset(self, charset: str) -> None:
+        session = session_of(self._use())
+        names = dict.fromkeys(("character_set_client", "character_set_connection"), charset)
+        await self._lease.track(session.run(session.change_settings(parse_settings(names))))
 
     async def prepare(self, query: Any) -> Any:
         conn = self._use()
-        statement = await self._track(conn.session.perform(conn.prepare(query)))
-        conn.session.needs_care = True
-        conn.session.statements.add(statement._target)
+        session = session_of(conn)
+        statement = await self._track(session.run(conn.prepare(query)))
+        session.needs_cleanup = True
+        session.statements.add(statement._target)
         return statement
 
     async def ping(self, reconnect: bool = True) -> None:
         """Check the connection. It never reconnects, which would lose the session in silence."""
-        conn = self._use()
-        await self._track(conn.session.perform(conn.ping(False)))
+        session = session_of(self._use())
+        await self._lease.track(session.run(session.conn.ping(False)))
 
     async def connect(self) -> None:
         await self.ping()
 
     async def ensure_closed(self) -> None:
-        self._lease.release()
+        self._lease.close()
 
     async def __aenter__(self) -> Any:
         self._peek()
@@ -100,8 +114,7 @@ class AsyncmyHandle(Handle[Any]):
 
     async def __aexit__(self, *outcome: Any) -> None:
         """Where asyncmy would close the connection, end the lease as its own block would."""
-        lease: Any = self._lease
-        await lease.__aexit__(*outcome)
+        await self._lease.__aexit__(*outcome)
 
 
 class _Closable(Dependent[Any]):
@@ -119,48 +132,48 @@ class _Closable(Dependent[Any]):
 class Statement(_Closable):
     __slots__ = ()
 
-    execute = _speaks("execute")
-    execute_bulk = _speaks("execute_bulk")
+    execute = _exclusive("execute")
+    execute_bulk = _exclusive("execute_bulk")
 
     async def close(self) -> None:
         if (conn := self._lease.conn) is not None:
-            await self._track(conn.session.perform(self._use().close()))
-            conn.session.statements.discard(self._target)
+            await self._track(session_of(conn).run(self._use().close()))
+            session_of(conn).statements.discard(self._target)
 
 
 class BufferedCursor(_Closable):
-    """Its rows are already here, so fetching them needs no turn on the connection."""
+    """Its rows are already here, so they can be fetched while the connection is busy."""
 
     __slots__ = ()
 
-    executemany = _speaks("executemany")
-    callproc = _speaks("callproc")
-    nextset = _speaks("nextset")
+    callproc = _exclusive("callproc")
+    nextset = _exclusive("nextset")
 
     async def execute(self, query: Any, args: Any = None) -> Any:
-        # `_speaks`, `_track` and `perform` in one frame, as this is the path of every query.
+        # `_exclusive`, `_track` and `run` in one frame, as this is the path of every query.
         lease = self._lease
         if lease.conn is None:
             raise lease.released_error()
-        session: Session = lease.conn.session
+        session = session_of(lease.conn)
         if session.is_busy:
-            raise overlap()
+            raise overlap_error()
         lease.used = session.is_busy = True
         lease.in_flight += 1
         try:
-            if session.is_behind:
-                await session.prepare()
+            if session.has_backlog:
+                await session.catch_up()
             return await self._target.execute(query, args)
         except BaseException as error:
-            try:
-                if isinstance(error, Exception):
-                    await session.failed(error)
-            finally:
-                lease.report_error(error)
+            session.failed(error)
+            lease.report_error(error)
             raise
         finally:
             session.is_busy = False
             lease.in_flight -= 1
+
+    async def executemany(self, query: Any, args: Any) -> Any:
+        batch = self._use().executemany(query, args)
+        return await self._track(session_of(self._lease.conn).run_batch(batch))
 
     async def fetchone(self) -> Any:
         if self._lease.conn is None:
@@ -183,47 +196,52 @@ class BufferedCursor(_Closable):
         return self.__aenter__().__await__()
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: Any) -> None:
-        cursor, conn = self._target, self._lease.conn
         # After an error, what is left to read is the next command's to skip, or the pool's.
-        if kind is None and conn is not None and cursor._result is not None:
+        if kind is None and result_of(self._target) is not None:
             await self.close()
-        cursor.connection = None
+        self._target.connection = None
 
     async def close(self) -> None:
-        cursor, conn = self._target, self._lease.conn
-        result = cursor._result
-        if (
-            conn is not None
-            and result is not None
-            and (result.has_next or result.unbuffered_active)
-        ):
+        result = result_of(self._target)
+        has_more = result is not None and (result.has_next or result.unbuffered_active)
+        if has_more and self._lease.conn is not None:
             await self._close()
-        cursor.connection = None
+        self._target.connection = None
 
-    _close = _speaks("close")
+    _close = _exclusive("close")
 
 
-def _streams(name: str, *, starts: bool = False) -> Callable[..., Any]:
+def _streaming(name: str, *, starts: bool = False) -> Callable[..., Any]:
+    """Forward a method of an unbuffered cursor."""
+
     async def method(self: StreamingCursor, /, *args: Any, **kwargs: Any) -> Any:
         cursor = self._use()
-        session: Session = self._lease.conn.session
+        session = session_of(self._lease.conn)
         if session.is_busy:
-            raise overlap()
-        if not starts and cursor._result in session.cut_short:
+            raise overlap_error()
+        result = result_of(cursor)
+        if (
+            not starts
+            and result
+            and result in session.open_streams
+            and not result.unbuffered_active
+        ):
             raise driver_errors.InterfaceError(
                 CR.CR_COMMANDS_OUT_OF_SYNC,
                 "the rest of this cursor's rows were skipped, for another use of its connection",
             )
-        result = session.conn._result
-        if starts and result is not None and result.unbuffered_active:
-            session.cut_short.append(result)
-        session.is_streaming = session.is_behind = session.needs_care = True
-        session.status_in_doubt = True
-        session.has_streamed |= not session.conn.get_autocommit()
+        session.is_streaming = session.needs_cleanup = True
         try:
-            return await self._track(session.perform(getattr(cursor, name)(*args, **kwargs)))
+            outcome = await self._track(session.run(getattr(cursor, name)(*args, **kwargs)))
         finally:
             session.is_streaming = False
+        session.open_streams.discard(result)
+        if (result := result_of(cursor)) and result.unbuffered_active:
+            session.open_streams.add(result)
+            if not session.conn.server_status & AUTOCOMMIT:
+                # asyncmy takes no status from the end of an unbuffered result.
+                session.conn.server_status |= IN_TRANSACTION
+        return outcome
 
     method.__name__ = name
     return method
@@ -234,15 +252,15 @@ class StreamingCursor(BufferedCursor):
 
     __slots__ = ()
 
-    execute = _streams("execute", starts=True)
-    executemany = _streams("executemany", starts=True)
-    callproc = _streams("callproc", starts=True)
-    nextset = _streams("nextset")
-    read_next = _streams("read_next")
-    fetchone = _streams("fetchone")
-    fetchmany = _streams("fetchmany")
-    fetchall = _streams("fetchall")
-    scroll = _streams("scroll")
+    execute = _streaming("execute", starts=True)
+    executemany = _streaming("executemany", starts=True)
+    callproc = _streaming("callproc", starts=True)
+    nextset = _streaming("nextset")
+    read_next = _streaming("read_next")
+    fetchone = _streaming("fetchone")
+    fetchmany = _streaming("fetchmany")
+    fetchall = _streaming("fetchall")
+    scroll = _streaming("scroll")
 
 
 PROXIES = Proxies(

@@ -1,323 +1,362 @@
-"""What the pool keeps beside one asyncmy connection, and its own exchanges with the server."""
+"""What the pool keeps beside one asyncmy connection: its reset, and its transaction's fate."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import secrets
-from collections.abc import Awaitable, Callable, Coroutine
-from contextvars import Context
-from typing import Any
+import operator
+import re
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from asyncmy import errors
 from asyncmy.constants import COMMAND, CR, SERVER_STATUS
 
 from asyncpool.base.errors import UncommittedWork
-from asyncpool.drivers.asyncmy import baseline
-from asyncpool.drivers.asyncmy.baseline import ALL_ROWS, Baseline
-from asyncpool.drivers.asyncmy.reset import Reset, hang_up, packet
+from asyncpool.drivers.asyncmy import baseline, private
+from asyncpool.drivers.asyncmy.baseline import Baseline, Settings, packet, read_counters
+from asyncpool.drivers.asyncmy.cancel import Canceller
+from asyncpool.drivers.asyncmy.private import Connection, result_of
+from asyncpool.drivers.failover import WriteAccess
+
+T = TypeVar("T")
 
 IN_TRANSACTION: int = SERVER_STATUS.SERVER_STATUS_IN_TRANS
 AUTOCOMMIT: int = SERVER_STATUS.SERVER_STATUS_AUTOCOMMIT
 
-# Errors with which the server may roll back the whole transaction: deadlock, lock wait timeout,
-# a snapshot conflict, a full lock table, a failed commit, and their like in XA and clusters.
-_MAY_ROLL_BACK = frozenset((1213, 1205, 1020, 1206, 1180, 1402, 1613, 1614, 3101, 1637))
-# Most cancelled statements are about to end anyway, and a kill takes a connection of its own.
-_KILL_AFTER, _KILL_AGAIN = 0.02, 0.25
-# What asyncmy keeps in C, outside the connection's __dict__.
-_C_ATTRIBUTES = (
-    *("_encoding", "_cursor_cls", "_echo", "_query_callback", "_read_timeout"),
-    "_stmt_cache_size",
+# Stand-ins for error codes: a statement was cancelled, or a batch of them was.
+_CANCELLED, _BATCH_CANCELLED = -1, -2
+# If a transaction ends with one of these, it was rolled back: deadlock, lock wait timeout, snapshot
+# conflict, full lock table, failed commit, and their like in XA and clusters. Others may come from
+# a statement such as CREATE TABLE, which commits first.
+_ROLLS_BACK = (1213, 1205, 1020, 1206, 1180, 1402, 1613, 1614, 3101, 1637, _CANCELLED)
+_UNSET = object()
+
+_TRACK_TRANSACTIONS = "SET SESSION session_track_transaction_info = 'STATE'"
+# The server's report on a transaction: eight flags, of which the fifth is for a lock to write.
+_TRANSACTION_STATE = re.compile(rb"\x05\x09\x08[TI_][r_][R_][w_]([W_])")
+# It reports only when a flag changes. UUID() sets one, but so does any LIMIT before it; reading a
+# table that has no transactions sets another, and every user may read this one.
+_REPORT_AND_ROLL_BACK = (
+    "DO UUID(), (SELECT 1 FROM performance_schema.session_status LIMIT 0); ROLLBACK"
 )
+
+session_of: Callable[[object], Session] = operator.attrgetter("_asyncpool_session")
 
 
 class Session:
     """Runs one operation at a time, and keeps the connection in step when one is cancelled."""
 
-    def __init__(self, conn: Any, dial: Callable[[], Awaitable[Any]], patience: float) -> None:
+    write_access: WriteAccess
+
+    def __init__(self, conn: Connection, canceller: Canceller) -> None:
         self.conn = conn
-        self.fileno: int = conn._transport.get_extra_info("socket").fileno()
-        self._dial = dial
-        self._patience = patience
-        self._id = 0
-        self._identity: object = None
-        self.born_writable = False
-        self.condemned_from = 0.0
+        self.canceller = canceller
+        self.fileno: int = private.open_transport(conn).get_extra_info("socket").fileno()
 
         self.is_busy = False
-        self.is_committing = False
-        self.is_given_up = False  # to be closed, once the server has been told to stop
-        #: Whether `prepare` has something to do before the next operation.
-        self.is_behind = False
-        self.reset: Reset | None = None  # unless the pool only rolls back
-        self._settling: asyncio.Task[None] | None = None
-
-        # Set by a borrower's doings.
-        self.needs_care = False  # any of the rest is set, so there is no quick way back
-        self.has_streamed = False  # asyncmy takes no status from the end of an unbuffered result
-        self.status_in_doubt = False  # an error packet does not say whether a transaction is open
-        self.lost_at: object = None  # `fresh_starts`, when the server rolled a transaction back
         self.is_streaming = False  # the operation under way is an unbuffered cursor's
-        self.cut_short: list[Any] = []  # unbuffered results that another operation threw away
+        self.has_backlog = False  # `catch_up` has something to do before the next operation
+        self.pending_reset: list[bytes] | None = None  # sent, and its replies not yet read
+        self._is_committing = False
+        self._rows_written = 0
+
+        # Set by a borrower's doings, and cleared by `restore_client`.
+        self.needs_cleanup = False  # any of the rest is set
+        self.status_is_stale = False  # an error packet does not say whether a transaction is open
+        self._unchecked_error: int | None = None  # one that may have ended the transaction
+        self._has_lost_work = False
+        self._restarts: dict[str, int] | None = None  # ROLLBACKs and BEGINs when it was lost
+        self.open_streams: set[object] = (
+            set()
+        )  # results that their cursors have not read to the end
         self.statements: set[Any] = set()
-        self.undo_settings = ""
-        self.rows_written: int | None = 0
+        self._old_attributes: dict[str, object] = {}
+        self._old_variables: dict[str, str] = {}
 
-        conn.session = self
-        conn._close_on_cancel = self._on_cancel
+        vars(conn)["_asyncpool_session"] = self
 
-    async def identify(self) -> None:
-        [[number]], _ = await self.fetch("SELECT CONNECTION_ID()" + ALL_ROWS)
-        self._id = int(number)
-        with contextlib.suppress(errors.Error):
-            self._identity = await self._look_up(self.conn)
+    async def start(self, settings: Settings, on_disconnect: Callable[[], None]) -> None:
+        def on_close() -> None:
+            self.has_backlog = True
+            on_disconnect()
 
-    async def _look_up(self, conn: Any) -> object:
-        """Say which server `conn` leads to, and whose this session's number is there."""
-        await conn.query(
-            "SELECT HEX(CONCAT_WS('/', @@hostname, @@port, host)) "
-            f"FROM information_schema.processlist WHERE id = {self._id}{ALL_ROWS}"
-        )
-        return conn._result.rows
+        private.watch(self.conn, self._on_cancel, on_close)
+        await self.canceller.identify()
+        with contextlib.suppress(errors.Error):  # without it, rows are counted instead
+            await self.conn.query(_TRACK_TRANSACTIONS)
+        await self._apply(settings)
 
-    def mark_baseline(self, state: Baseline | None) -> None:
-        conn = self.conn
-        self._attributes = dict(vars(conn))
-        self._c_attributes = [(name, getattr(conn, name)) for name in _C_ATTRIBUTES]
-        self.clean_status = conn.server_status
-        self.reset = None if state is None else Reset(conn, state)
-
-    def restore_client(self) -> None:
-        conn = self.conn
-        vars(conn).clear()
-        vars(conn).update(self._attributes)
-        for name, value in self._c_attributes:
-            setattr(conn, name, value)
-        conn._text_meta_cache.clear()
-        conn._last_text_meta = None
-
-    def forget_lease(self) -> None:
-        self.needs_care = self.has_streamed = self.status_in_doubt = False
-        self.lost_at, self.undo_settings = None, ""
-        self.cut_short.clear()
-        self.statements.clear()
+    def mark_baseline(self, state: Baseline | None, status: int) -> None:
+        self.baseline = state  # None if the pool only rolls back
+        self._usual_reset = state.quick if state else []
+        self.clean_status = status
+        self._charset = self.conn.character_set_name()
 
     @property
     def is_at_rest(self) -> bool:
         """Whether every reply to the borrower has been read."""
-        result = self.conn._result
+        result = result_of(self.conn)
         if result is not None and (result.has_next or result.unbuffered_active):
             return False
-        return self._settling is None and self.conn._connected
+        return self.canceller.task is None
 
-    @property
-    def may_have_work(self) -> bool:
-        """Whether a statement has succeeded in a transaction that is not known to have ended."""
-        return bool(self.conn.server_status & IN_TRANSACTION) or self.has_streamed
+    def in_transaction(self) -> bool:
+        if self.conn.server_status & IN_TRANSACTION:
+            return True
+        if self.needs_cleanup and (self._has_lost_work or self._unchecked_error):
+            return True
+        is_unknown = self.status_is_stale or self.is_busy or not self.is_at_rest
+        return is_unknown and not private.is_closed(self.conn)
 
     # A borrower's operations
 
-    async def perform(self, operation: Coroutine[Any, Any, Any]) -> Any:
+    async def run(self, operation: Coroutine[Any, Any, T]) -> T:
         """Await one of the driver's operations, with the connection to itself."""
         if self.is_busy:
             operation.close()
-            raise overlap()
+            raise overlap_error()
         self.is_busy = True
         try:
-            if self.is_behind:
-                await self.prepare()
+            if self.has_backlog:
+                await self.catch_up()
             return await operation
-        except Exception as error:
-            await self.failed(error)
+        except BaseException as error:
+            self.failed(error)
             raise
         finally:
             self.is_busy = False
             operation.close()
 
-    async def prepare(self) -> None:
-        """Wait for what must be over before the next command."""
-        if self._settling is not None:
-            await self.settled()
-        if self.reset is not None and self.reset.replies_owed:
-            await self.reset.finish()
-        result = self.conn._result
-        if result is not None and result.unbuffered_active:
-            if not self.is_streaming:
-                self.cut_short.append(result)
-            return
-        self.is_behind = self.is_streaming
+    async def run_batch(self, batch: Coroutine[Any, Any, T]) -> T:
+        try:
+            return await self.run(batch)
+        except asyncio.CancelledError:
+            # Nobody knows how many of its rows were written, so it must not be committed.
+            if self.conn.server_status & (IN_TRANSACTION | AUTOCOMMIT) != AUTOCOMMIT:
+                self._unchecked_error = _BATCH_CANCELLED
+                self.has_backlog = self.needs_cleanup = True
+            raise
 
-    async def failed(self, error: Exception) -> None:
-        """Find out what an error left of the exchange, and of the transaction."""
-        self.needs_care = self.status_in_doubt = True
-        if not isinstance(error, errors.Error | UncommittedWork):
-            self._on_cancel()  # a value that cannot be decoded leaves the rest of a reply unread
-        elif "(read timeout)" in str(error) and not self.conn.connected:
-            self._start_settling(can_keep=False)
-        elif error.args and error.args[0] in _MAY_ROLL_BACK and self.may_have_work:
-            with contextlib.suppress(errors.Error):
-                await self._check_transaction()
+    async def catch_up(self) -> None:
+        """Wait for what must be over before the next command."""
+        if self.canceller.task is not None:
+            await self.canceller.wait()
+        while (sent := self.pending_reset) is not None:
+            # Nothing is consumed until all has come, so a cancellation here does no harm.
+            while (failures := private.take_replies(self.conn, len(sent))) is None:
+                await private.wait_for_input(self.conn)
+            self.pending_reset = None
+            if failures:
+                self._reset_failed(sent, failures[0])
+        private.open_transport(self.conn)
+        if self._unchecked_error is not None:
+            await self._check_transaction()
+        self.has_backlog = False
+
+    def failed(self, error: BaseException) -> None:
+        self.needs_cleanup = self.status_is_stale = True
+        if private.is_read_timeout(error):
+            self._cancel(close=True)
+        elif not isinstance(error, errors.Error | UncommittedWork):
+            # A value that cannot be decoded leaves the rest of a reply unread.
+            is_sending = private.may_be_sending_file(self.conn)
+            if (is_sending or isinstance(error, Exception)) and not private.is_closed(self.conn):
+                self._cancel(close=is_sending)
+        elif (code := error_code(error)) in (CR.CR_SERVER_GONE_ERROR, CR.CR_SERVER_LOST):
+            private.add_servers_reason(self.conn, error)
+        elif code:
+            self._check_later(code)
+
+    def _on_cancel(self) -> None:
+        if not self.is_busy:  # a hook has the bare connection, and would not wait for a recovery
+            private.abort(self.conn)
+        elif not private.is_closed(self.conn):
+            # A stream that is cancelled as it opens closes its connection when it is collected.
+            self._cancel(close=self.is_streaming or private.may_be_sending_file(self.conn))
+
+    def _cancel(self, close: bool) -> None:
+        if self.canceller.task is None:
+            self.canceller.start(close=close, is_commit=self._is_committing)
+            self.has_backlog = self.needs_cleanup = self.status_is_stale = True
+            if not self._is_committing:
+                self._check_later(_CANCELLED)
+
+    def _check_later(self, code: int) -> None:
+        if self.conn.server_status & IN_TRANSACTION:
+            self._unchecked_error = self._unchecked_error or code
+            self.has_backlog = True
 
     async def _check_transaction(self) -> None:
-        earlier, self.lost_at = self.lost_at, "unknown"  # until the server has answered
-        await self.conn.ping(False)
-        is_open = self.conn.server_status & IN_TRANSACTION
-        self.lost_at = earlier if is_open else await baseline.fresh_starts(self.fetch)
+        """Ask whether an error ended the transaction, before another statement begins the next."""
+        conn = self.conn
+        await conn.ping(False)
+        has_ended = not conn.server_status & IN_TRANSACTION
+        is_lost = self._unchecked_error == _BATCH_CANCELLED
+        if has_ended and not is_lost:
+            # A procedure's handler may roll back and then raise any error.
+            is_lost = self._unchecked_error in _ROLLS_BACK or all(
+                (await read_counters(conn, "Com_call_procedure", "Com_rollback")).values()
+            )
+        if is_lost:
+            self._has_lost_work, self._restarts = True, None
+            if has_ended and conn.server_status & AUTOCOMMIT:
+                await conn.begin()  # or the rest of the transaction would commit by itself
+            self._restarts = await read_counters(conn, "Com_rollback", "Com_begin")
+        self._unchecked_error = None
+
+    async def has_lost_work(self) -> bool:
+        """Tell whether work was lost, and the borrower has not started afresh since."""
+        if self._has_lost_work and self._restarts is not None:
+            restarts = await read_counters(self.conn, "Com_rollback", "Com_begin")
+            self._has_lost_work = restarts == self._restarts
+        return self._has_lost_work
 
     async def commit(self) -> None:
-        if self.lost_at is not None and await self.has_lost_work():
+        if self._has_lost_work and await self.has_lost_work():
             await self.rollback()
             raise UncommittedWork(
-                "the server rolled the transaction back, as it does in a deadlock, and the error "
-                "was caught. Let it propagate, or roll back and do the whole transaction again"
+                "part of the transaction was lost, as in a deadlock or a cancelled executemany, "
+                "and the error was caught. Let it propagate, or roll back and do the whole "
+                "transaction again"
             )
-        self.is_committing = True
+        if not self.is_at_rest:
+            await self.conn.ping(False)  # so that the next reply is the COMMIT's
+        self._is_committing = True
         try:
             await self.conn.commit()
         finally:
-            self.is_committing = False
-        self.status_in_doubt = self.has_streamed = False
+            self._is_committing = False
+        self.status_is_stale = False
 
     async def rollback(self) -> None:
         await self.conn.rollback()
-        self.status_in_doubt = self.has_streamed = False
-        self.lost_at = None
+        self.status_is_stale = self._has_lost_work = False
 
-    async def has_lost_work(self) -> bool:
-        """Tell whether the server rolled back, and the borrower has not started afresh since."""
-        if isinstance(self.lost_at, dict) and self.lost_at != await baseline.fresh_starts(
-            self.fetch
-        ):
-            self.lost_at = None
-        return self.lost_at is not None
+    async def change_settings(self, settings: Settings) -> None:
+        """Set variables until the lease ends, as MySQL has no SET LOCAL."""
+        # Setting a character set changes the collation.
+        names = {**settings.variables, baseline.system_variable("collation_connection"): ""}
+        self._old_variables = await baseline.read_variables(self.conn, names) | self._old_variables
+        self.needs_cleanup = True
+        await self._apply(settings)
 
-    # The pool's own exchanges
+    async def _apply(self, settings: Settings) -> None:
+        if settings.variables:
+            await self.conn.query(baseline.set_statement(settings.variables))
+        if settings.charset:
+            private.use_charset(self.conn, settings.charset)
 
-    async def fetch(self, sql: str) -> tuple[list[list[Any]], list[int]]:
-        """Give rows as text, whatever the user's converters, and the type of each column."""
-        await self.conn.query(sql)
-        result, encoding = self.conn._result, self.conn._encoding
+    def remember_attribute(self, name: str) -> None:
+        self.needs_cleanup = True
+        self._old_attributes.setdefault(name, getattr(self.conn, name, _UNSET))
 
-        def text(value: object) -> str | None:
-            if isinstance(value, bytes):
-                return value.decode(encoding, "replace")
-            return None if value is None else str(value)
+    # The end of a lease
 
-        rows = [list(map(text, row)) for row in result.rows or ()]
-        return rows, [column[1] for column in result.description or ()]
-
-    async def drain(self) -> None:
-        """Read what is left of the borrower's results."""
+    async def has_uncommitted_writes(self) -> bool:
         conn = self.conn
-        await self.prepare()
-        while (result := conn._result) is not None and not self.is_at_rest and conn.connected:
+        had_work = conn.server_status & IN_TRANSACTION or not self.is_at_rest
+        await self.catch_up()
+        while (result := result_of(conn)) is not None and not self.is_at_rest:
             try:
-                if result.unbuffered_active:
-                    await result._finish_unbuffered_query()
+                await private.skip_rows(result)
                 if result.has_next:
                     await conn.next_result()
             except errors.Error as error:
-                if conn._stream_broken:
-                    raise
-                conn._result = None
-                await self.failed(error)
-
-    def send_reset(self, reset: Reset) -> None:
-        """Return the session to its baseline. The replies are checked before the next command."""
-        conn = self.conn
-        if self.needs_care:
-            self.restore_client()
-            self.forget_lease()
-        reset.send()
-        self.is_behind = True
-        conn._result = None
-        conn._affected_rows = self.rows_written = 0
-        conn.server_status = self.clean_status
-        conn._stmt_cache.clear()
-
-    # Cancellation
-
-    def _on_cancel(self) -> None:
-        """Stands in for asyncmy's method, which hangs up and leaves the statement running."""
-        conn = self.conn
-        if self._settling is not None or not conn.connected:
-            return
-        result, conn._result = conn._result, None
-        if result is not None and result.unbuffered_active:
-            result.unbuffered_active = False
-            self.cut_short.append(result)
-        # A stream that is cancelled as it opens closes its connection when it is collected.
-        self._start_settling(can_keep=not (self.is_streaming or conn._expected_local_infile))
-
-    def _start_settling(self, can_keep: bool) -> None:
-        self.is_given_up = not can_keep
-        had_work = self.may_have_work and not self.is_committing
-        self.is_behind = self.needs_care = self.status_in_doubt = True
-        self._settling = asyncio.Task(
-            self._settle(had_work), name="asyncpool cancel", context=Context()
-        )
-        self._settling.add_done_callback(self._settled, context=Context())
-
-    async def _settle(self, had_work: bool) -> None:
-        async with asyncio.timeout(self._patience):
-            if self.is_given_up:
-                await self.kill("CONNECTION")
-                self.conn.close()
-                return
-            pause = _KILL_AFTER
-            while not await self._skip_replies(pause):
-                await self.kill("QUERY")
-                pause = _KILL_AGAIN
-            if had_work:
-                await self._check_transaction()
-
-    async def settled(self) -> None:
-        if self._settling is not None:
-            await asyncio.wait([self._settling])
-
-    def _settled(self, task: asyncio.Task[None]) -> None:
-        self._settling = None
-        if task.cancelled() or task.exception() is not None:
-            self.drop()
-
-    async def _skip_replies(self, limit: float) -> bool:
-        """Discard input up to the answer to a marker, and say whether that came in time."""
-        conn = self.conn
-        proto = conn._proto
-        marker = secrets.token_hex(16).encode()
-        sql = b"SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = '%b'" % marker
-        conn._write_bytes(packet(COMMAND.COM_QUERY, sql))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(limit):
-                while not proto.buffer.endswith(marker, proto.pos, proto.length):
-                    if conn._stream_broken:
-                        raise ConnectionResetError
-                    proto.pos = max(proto.pos, proto.length - len(marker))
-                    await proto.wait_for_data(proto.length - proto.pos + 1)
-                proto.pos = proto.length
-                return True
-        return False
-
-    async def kill(self, what: str) -> None:
-        """Stop this session's QUERY or CONNECTION, by way of another."""
-        other = await self._dial()
+                private.forget_result(conn)
+                self.failed(error)
+                await self.catch_up()
+        if await self.has_lost_work():
+            return True
+        if not had_work:
+            return False  # the one statement that may have begun a transaction failed
         try:
-            # The address may lead to another server by now, where the number is someone else's.
-            if self._identity and await self._look_up(other) == self._identity:
-                await other.query(f"KILL {what} {self._id}")
-            await other.ensure_closed()
-        finally:
-            hang_up(other)
+            await conn.query(_REPORT_AND_ROLL_BACK)
+        except errors.Error:  # that table is out of reach, as it is under LOCK TABLES
+            await conn.query("DO UUID(); ROLLBACK")
+        result, was_open = result_of(conn), conn.server_status & IN_TRANSACTION
+        state = _TRANSACTION_STATE.search((result and result.message) or b"")
+        await conn.next_result()
+        self.status_is_stale = False
+        if not was_open or (state and state[1] == b"_"):
+            return False
+        counts = await read_counters(conn, "Handler_write", "Handler_update", "Handler_delete")
+        before, self._rows_written = self._rows_written, sum(counts.values())
+        return not counts or self._rows_written != before
 
-    def drop(self) -> None:
+    async def stop_work(self) -> None:
+        """End whatever the borrower left running. This waits only if there is any."""
+        if not self.is_at_rest and not self.canceller.is_closing:
+            self._cancel(close=False)
+            # The server frees the locks when it gets here, even if the loop has stopped by then.
+            rollback = packet(COMMAND.COM_QUERY, b"ROLLBACK")
+            self.canceller.send_marker(baseline.RESET_CONNECTION if self.baseline else rollback)
+        self._unchecked_error = None
+        await self.catch_up()
+
+    async def restore_without_reset(self) -> None:
+        """Roll back, and undo what was changed through the pool or asyncmy's own methods."""
+        conn, variables = self.conn, self._old_variables
+        if self.in_transaction():
+            await self.rollback()
+        while self.statements:
+            await self.statements.pop().close()
+        self.restore_client()
+        if variables:
+            await conn.query(baseline.set_statement(variables))
+        await conn.autocommit(bool(self.clean_status & AUTOCOMMIT))
+
+    def restore_client(self) -> None:
+        for name, value in self._old_attributes.items():
+            if value is _UNSET:
+                vars(self.conn).pop(name, None)
+            else:
+                setattr(self.conn, name, value)
+        if self._old_attributes or self._old_variables:
+            private.use_charset(self.conn, self._charset)
+        self.needs_cleanup = self.status_is_stale = self._has_lost_work = False
+        self._unchecked_error = None
+        self.open_streams, self.statements = set(), set()
+        self._old_attributes, self._old_variables = {}, {}
+
+    def send_reset(self) -> None:
+        """Return the session to its baseline. The replies are checked before the next command."""
+        if self.needs_cleanup:
+            self.restore_client()
+        if self.pending_reset is None:  # else nothing has been sent since the last one
+            private.open_transport(self.conn).write(b"".join(self._usual_reset))
+            self.pending_reset = self._usual_reset
+        private.forget_session(self.conn)
+        self.conn.server_status = self.clean_status
+        self._rows_written = 0
+        self.has_backlog = True
+
+    def _reset_failed(self, sent: list[bytes], failure: bytes) -> None:
+        assert self.baseline is not None
+        if sent is self.baseline.quick:
+            # Where one borrower changes the database or the role, the next is likely to.
+            self._usual_reset = self.baseline.full
+            private.open_transport(self.conn).write(b"".join(self._usual_reset))
+            self.pending_reset = self._usual_reset
+            return
+        private.abort(self.conn)
+        if not self.baseline.has_database:
+            raise RuntimeError("the borrower selected a database, which cannot be undone")
+        errors.raise_mysql_exception(failure)
+
+    def abort(self) -> None:
         """Close the connection now. An operation under way fails."""
-        if self._settling is not None and not self.conn.loop.is_closed():
-            self._settling.cancel()
-        hang_up(self.conn)
+        if (task := self.canceller.task) is not None and not task.get_loop().is_closed():
+            task.cancel()
+        private.abort(self.conn)
 
 
-def overlap() -> errors.InterfaceError:
+def error_code(error: BaseException) -> int | None:
+    code = error.args[0] if isinstance(error, errors.Error) and error.args else None
+    return code if isinstance(code, int) else None
+
+
+def overlap_error() -> errors.InterfaceError:
     return errors.InterfaceError(
         CR.CR_COMMANDS_OUT_OF_SYNC,
         "another operation is in progress on this connection; each task must borrow its own",

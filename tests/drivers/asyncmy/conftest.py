@@ -5,6 +5,23 @@ import pytest
 
 import asyncpool
 from asyncpool.drivers.asyncmy import AsyncmyConnector
+from tests.rig import MariaDB
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    """Oracle's MySQL, which has TLS and a binary log by default."""
+    with MariaDB(oracle=True, gtid_mode="on", enforce_gtid_consistency="on") as server:
+        server.sql("create user app identified by 'secret'")
+        yield server
+
+
+@pytest.fixture
+def ordinary_url(oracle):
+    """A database on Oracle's MySQL, for an account that has rights to nothing else."""
+    with oracle.database() as url:
+        oracle.sql("grant all on * to app", database=url)
+        yield oracle.url_for(url, "app", "secret")
 
 
 @pytest.fixture

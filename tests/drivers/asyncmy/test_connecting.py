@@ -1,15 +1,19 @@
 """MySQL URLs, TLS and sockets."""
 
+import asyncio
 import socket
+import subprocess
+import sys
 from urllib.parse import quote
 
+import psutil
 import pytest
 import trustme
 from asyncmy import errors
 
 import asyncpool
 from asyncpool import ConfigError
-from tests.rig import MariaDB
+from tests.rig import MariaDB, eventually
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +42,7 @@ async def cipher(pool):
 @pytest.mark.parametrize(
     "query",
     [
+        "",
         "ssl-mode=REQUIRED",
         "sslMode=PREFERRED",
         "tls=skip-verify",
@@ -56,6 +61,7 @@ async def test_tls_is_used_when_asked_for(open_pool, tls, query):
     "query",
     [
         "ssl=true",
+        'ssl={{"rejectUnauthorized":true}}',
         "ssl_ca={}/ca.pem",
         "ssl-mode=VERIFY_IDENTITY&ssl-ca={}/ca.pem",
         "ssl-mode=VERIFY_CA&ssl-ca={}/other.pem",
@@ -77,12 +83,42 @@ async def test_a_client_certificate_and_a_password_with_accents_are_presented(op
     assert await cipher(await open_pool(f"{url}&ssl_cert={folder}/client.pem"))
 
 
-async def test_only_preferred_does_without_tls(open_pool, mariadb_url):
-    assert not await cipher(await open_pool(f"{mariadb_url}?ssl-mode=preferred"))
+@pytest.mark.parametrize("query", ["ssl=false", "ssl-mode=DISABLED"])
+async def test_tls_can_be_turned_off(open_pool, tls, query):
+    server, _ = tls
+    assert not await cipher(await open_pool(f"{server.url}?{query}"))
+    assert not await cipher(await open_pool(server.url, connect_args={"ssl": False}))
+
+
+async def test_optional_tls_does_not_replace_an_option_files_check(open_pool, tls, tmp_path):
+    server, folder = tls
+    (tmp_path / "my.cnf").write_text(f"[client]\nssl-ca={folder}/other.pem\n")
+    with pytest.raises(errors.OperationalError, match="CERTIFICATE_VERIFY_FAILED"):
+        await open_pool(f"{server.url}?read_default_file={tmp_path}/my.cnf")
+
+
+async def test_a_plain_url_logs_in_after_the_servers_password_cache_is_emptied(
+    open_pool, oracle, ordinary_url
+):
+    oracle.sql("flush privileges")
+    assert await cipher(await open_pool(ordinary_url))
+
+
+@pytest.fixture(scope="module")
+def without_tls():
+    with MariaDB(tls_version="") as server:
+        yield server
+
+
+async def test_only_preferred_does_without_tls(open_pool, without_tls):
+    for query in ("", "ssl-mode=preferred"):
+        assert not await cipher(await open_pool(f"{without_tls.url}?{query}"))
+    # Enough of these would have the server block the client's host.
+    assert without_tls.sql("show global status like 'Aborted_connects'")[0][1] == "0"
     with pytest.raises(errors.OperationalError, match="does not offer"):
-        await open_pool(f"{mariadb_url}?ssl-mode=required")
+        await open_pool(f"{without_tls.url}?ssl-mode=required")
     with pytest.raises(ConfigError, match="asks for TLS"):
-        await open_pool(f"{mariadb_url}?ssl=true", connect_args={"ssl": False})
+        await open_pool(f"{without_tls.url}?ssl=true", connect_args={"ssl": False})
 
 
 @pytest.mark.parametrize(
@@ -117,3 +153,41 @@ async def test_tcp_keepalive_is_on(pool):
     async with pool.acquire() as conn:
         sock = conn._transport.get_extra_info("socket")
         assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 30
+
+
+@pytest.mark.parametrize("query", ["reconnect=true", "autoReconnect=true&parseTime=True"])
+async def test_markers_for_other_clients_are_accepted(open_pool, mariadb_url, query):
+    pool = await open_pool(f"{mariadb_url}?{query}&encoding=latin1")
+    assert await pool.fetchval("select @@character_set_client") == "latin1"
+
+
+async def test_a_password_from_a_function_is_sent_as_utf_8(open_pool, mariadb):
+    async def password():
+        return "pässwörd€"
+
+    mariadb.sql("create user if not exists accents identified by 'pässwörd€'")
+    url = mariadb.url_for("", "accents")
+    pool = await open_pool(url, connect_args={"password_creator": password})
+    assert await pool.fetchval("select current_user()") == "accents@%"
+
+
+def test_a_missing_private_name_is_reported_at_import():
+    code = (
+        "import asyncmy; del asyncmy.Connection._close_on_cancel; import asyncpool.drivers.asyncmy"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "ConfigError: this version of asyncmy has no _close_on_cancel" in done.stderr
+
+
+async def test_a_tls_connection_that_is_cancelled_as_it_opens_leaves_no_socket(tls, relay):
+    server, _ = tls
+    link = relay(server.url)
+    pool = asyncpool.create_pool(link.url)
+    connecting = asyncio.create_task(pool.connector.connect(init_command="do sleep(3)"))
+    running = "select 1 from information_schema.processlist where info like 'do sleep%'"
+    await eventually(lambda: server.sql(running))
+    link.black_hole()
+    connecting.cancel()
+    await asyncio.wait([connecting])
+    sockets = psutil.Process().net_connections
+    await eventually(lambda: not [s for s in sockets() if s.raddr and s.raddr.port == link.port])

@@ -15,8 +15,10 @@ from tests.rig import eventually
 
 rows = Asyncmy("asyncmy").rows
 both_resets = pytest.mark.parametrize("reset", ["session", "transaction"])
-MANY = "select seq from seq_1_to_200000"
-SLOW_INSERT = "insert into items select 1, count(*) from seq_1_to_99999999999 where rand() > 2"
+NUMBERS = "(select row_number() over () as n from information_schema.collations limit 200)"
+MANY = f"select a.n from {NUMBERS} a, {NUMBERS} b, (select 1 union select 2 union select 3) c"
+ENDLESS = ", ".join(f"{NUMBERS} {name}" for name in "abcde")
+SLOW_INSERT = f"insert into items select 1, count(*) from {ENDLESS} where rand() > a.n + e.n"
 RUNNING = "select id from information_schema.processlist where info like 'insert%'"
 
 
@@ -29,7 +31,7 @@ async def test_cursors_of_each_kind_work_and_lead_back_to_the_handle(pool):
         assert await cursor.fetchall() == [{"b": 2}]
         assert cursor.connection is conn
         async with conn.cursor(SSCursor) as stream:
-            await stream.execute("select seq from seq_1_to_3")
+            await stream.execute("select 1 union select 2 union select 3")
             assert [row async for row in stream] == [(1,), (2,), (3,)]
         statement = await conn.prepare("select ? + 1")
         assert (await statement.execute([1])).rows == ((2,),)
@@ -81,7 +83,7 @@ async def test_rows_behind_one_that_cannot_be_decoded_go_to_nobody(open_pool):
     )
     async with pool.acquire() as conn:
         with pytest.raises(ZeroDivisionError):
-            await rows(conn, "select seq * 1e0 from seq_1_to_100000")
+            await rows(conn, f"select n * 1e0 from ({MANY}) many")
         assert await rows(conn, "select 'next'") == [("next",)]
 
 
@@ -132,7 +134,7 @@ async def test_a_transaction_goes_on_after_one_statement_timed_out(pool, outside
         ("update items set n = 1", True),
         ("select sneak()", True),
         ("do sneak()", True),
-        ("delete from items returning id", True),
+        ("select sneak() from (select 1 union select 2) two limit 1", True),
     ],
 )
 async def test_an_open_transaction_is_reported_only_if_it_wrote(
@@ -153,7 +155,7 @@ async def test_an_open_transaction_is_reported_only_if_it_wrote(
 async def test_reading_after_a_commit_is_not_lost_work(
     open_pool, mariadb, mariadb_url, outside, reset, ending
 ):
-    outside("create or replace user reader; grant select, insert on items to reader")
+    outside("create user if not exists reader; grant select, insert on items to reader")
     pool = await open_pool(mariadb.url_for(mariadb_url, user="reader"), reset=reset)
     async with pool.acquire() as conn:
         await rows(conn, "insert into items (id) values (1)")
@@ -228,4 +230,118 @@ async def test_ping_never_swaps_the_session_for_a_new_one(pool, outside):
 async def test_a_shortcut_raises_if_a_later_statement_in_it_fails(pool, outside):
     with pytest.raises(errors.Error, match="nowhere"):
         await pool.execute("insert into items (id) values (%(id)s); delete from nowhere", {"id": 1})
+    assert await pool.fetch("select * from items") == []
+
+
+@pytest.mark.parametrize("kind", [None, SSCursor])
+async def test_a_write_behind_rows_is_reported(pool, outside, kind):
+    outside("insert into items (id) values (1)")
+    outside("create function sneak() returns int begin delete from items; return 1; end")
+    with pytest.raises(UncommittedWork):
+        async with pool.acquire() as conn, conn.cursor(kind) as cursor:
+            await cursor.execute("select sneak()")
+            await cursor.fetchall()
+
+
+async def test_bad_arguments_for_a_stream_cost_neither_connection_nor_transaction(pool, outside):
+    async with pool.transaction() as conn, conn.cursor(SSCursor) as stream:
+        await rows(conn, "insert into items (id) values (1)")
+        with pytest.raises(TypeError):
+            await stream.execute("select %s, %s", [1])
+    assert outside("select id from items") == [(1,)]
+
+
+async def test_what_follows_a_swallowed_deadlock_does_not_commit_by_itself(open_pool, outside):
+    pool = await open_pool(max_size=2, connect_args={"autocommit": True})
+    with pytest.raises(UncommittedWork):
+        async with pool.transaction() as conn:
+            await lose_a_deadlock(pool, conn)
+            await rows(conn, "update items set n = 1 where id = 5")
+    assert outside("select distinct n from items") == [(2,)]
+
+
+@both_resets
+async def test_a_swallowed_error_of_a_procedure_that_rolled_back_is_no_success(
+    open_pool, outside, reset
+):
+    outside(
+        "create procedure add_item(k int) begin"
+        " declare exit handler for sqlexception begin rollback; resignal; end;"
+        " insert into items (id) values (k); end"
+    )
+    pool = await open_pool(reset=reset)
+    with pytest.raises(UncommittedWork):
+        async with pool.transaction() as conn:
+            for number in (1, 1, 2):
+                with contextlib.suppress(errors.IntegrityError):
+                    await rows(conn, "call add_item(?)", number)
+    assert outside("select id from items") == []
+
+
+@pytest.mark.parametrize(
+    "failure", ["create table items (n int)", "insert into items (id) values (1)"]
+)
+async def test_a_swallowed_error_that_lost_nothing_is_a_success(pool, outside, failure):
+    async with pool.transaction() as conn:
+        await rows(conn, "insert into items (id) values (1)")
+        with pytest.raises(errors.Error):
+            await rows(conn, failure)
+        await rows(conn, "insert into items (id) values (2)")
+    assert outside("select id from items") == [(1,), (2,)]
+
+
+async def cancel_when_running(outside, operation, statement):
+    task = asyncio.create_task(operation)
+    query = "select id from information_schema.processlist where info like %s"
+    await eventually(lambda: outside(query, [statement]))
+    task.cancel()
+    await asyncio.wait([task])
+
+
+async def test_part_of_a_cancelled_batch_is_not_committed(open_pool, outside):
+    outside("insert into items (id) values (1), (2)")
+    pool = await open_pool(max_size=2)
+    async with pool.transaction() as holder:
+        await rows(holder, "select * from items where id = 2 for update")
+        with pytest.raises(UncommittedWork):
+            async with pool.transaction() as conn:
+                batch = conn.cursor().executemany("update items set n = 1 where id = %s", [1, 2])
+                await cancel_when_running(outside, batch, "update%2")
+    assert outside("select distinct n from items") == [(0,)]
+
+
+async def test_a_commit_after_a_cancelled_one_does_not_hide_a_rollback(open_pool, outside, mariadb):
+    pool = await open_pool(max_size=2)
+    async with pool.acquire() as backup, pool.acquire() as conn:
+        await rows(conn, "insert into items (id) values (1)")
+        await rows(backup, "flush tables with read lock")
+        await cancel_when_running(outside, conn.commit(), "commit")
+        outside(f"kill query {conn.thread_id()}")
+        with pytest.raises(errors.Error):
+            await rows(conn, "select 1")
+        await rows(backup, "unlock tables")
+        with pytest.raises(errors.Error):
+            await conn.commit()
+        with pytest.raises(UncommittedWork):
+            await conn.__aexit__(None, None, None)
+    assert outside("select id from items") == []
+
+
+async def test_a_cancelled_commit_that_goes_through_is_a_success(open_pool, outside):
+    pool = await open_pool(max_size=2)
+    async with pool.acquire() as backup, pool.transaction() as conn:
+        await rows(conn, "insert into items (id) values (1)")
+        await rows(backup, "flush tables with read lock")
+        await cancel_when_running(outside, conn.commit(), "commit")
+        await rows(backup, "unlock tables")
+    assert outside("select id from items") == [(1,)]
+
+
+@pytest.mark.parametrize("block", ["transaction", "acquire"])
+async def test_a_swallowed_loss_of_the_connection_is_no_success(pool, outside, block):
+    with pytest.raises((UncommittedWork, errors.OperationalError)):
+        async with getattr(pool, block)() as conn:
+            await rows(conn, "insert into items (id) values (1)")
+            with contextlib.suppress(errors.Error):
+                await rows(conn, "kill connection_id()")
     assert await pool.fetch("select * from items") == []

@@ -220,7 +220,8 @@ async def test_the_first_write_refused_by_a_demoted_primary_retires_the_generati
     if driver.family == "mariadb":
         user = "writer"  # root may write on a read-only server
         for primary in (old, new):
-            primary.outside("grant select, insert on *.* to writer identified by 'writer'")
+            primary.outside("create user if not exists writer identified by 'writer'")
+            primary.outside("grant select, insert on *.* to writer")
     address = relay(old.server.url_for(old.name, user, user))
     pool = await filled(await old.open(address.url))
     busy = await pool.acquire()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
+import codecs
+import inspect
 import ssl
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,17 +13,21 @@ from asyncmy.charset import charset_by_name
 from asyncmy.constants import CLIENT
 
 from asyncpool.base.errors import ConfigError
+from asyncpool.base.parsing import BOOLEANS, normalize_name
+from asyncpool.drivers.asyncmy import private
 from asyncpool.drivers.sockets import enable_keepalive
 from asyncpool.drivers.urls import ServerUrl, parse_server_url
 
 _NO_LIMIT = 31_536_000  # the longest connect_timeout that asyncmy takes; the pool has its own
-_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
+# Hosting services add these for other clients. They ask for nothing that the pool does not do.
+_IGNORED = (
+    *("reconnect", "autoreconnect", "workaround", "parsetime", "interpolateparams"),
+    *("multistatements", "allowmultiqueries", "rewritebatchedstatements", "cacheprepstmts"),
 )
 
 # How much is asked of TLS, from least to most.
 _DISABLED, _PREFERRED, _REQUIRED, _VERIFY_CA, _VERIFY_IDENTITY = range(5)
-# MySQL's names, then those of libpq, MariaDB's JDBC driver, Go's driver and Prisma.
+# MySQL's names, then those of libpq, MariaDB's JDBC driver, Go's driver, Prisma and Node's.
 _TLS_MODES = {
     **dict.fromkeys(("disabled", "disable"), _DISABLED),
     **dict.fromkeys(("preferred", "prefer"), _PREFERRED),
@@ -30,29 +35,28 @@ _TLS_MODES = {
     "acceptinvalidcerts": _REQUIRED,
     "verifyca": _VERIFY_CA,
     **dict.fromkeys(("verifyidentity", "verifyfull", "strict"), _VERIFY_IDENTITY),
+    '{"rejectunauthorized":true}': _VERIFY_IDENTITY,
 }
 
 
-def _squashed(text: str) -> str:
-    return text.strip().lower().replace("_", "").replace("-", "")
-
-
 def _switch(text: str) -> bool:
-    return _SWITCHES[text.strip().lower()]
+    return BOOLEANS[text.strip().lower()]
 
 
-def _charset(text: str) -> str:
-    name = _squashed(text)
-    name = "utf8mb4" if text.lower() == "utf-8" else name
-    if charset_by_name(name) is None:
-        raise KeyError(name)
+def parse_charset(text: str) -> str:
+    """Return asyncmy's name for a character set, or raise `LookupError`."""
+    name = {"utf-8": "utf8mb4", "utf8mb3": "utf8"}.get(
+        text.strip().lower(), normalize_name(text.strip())
+    )
+    charset = charset_by_name(name)
+    codecs.lookup(charset.encoding if charset else "none")
     return name
 
 
 def _tls_mode(text: str) -> int:
-    word = _squashed(text)
-    if word in _SWITCHES:
-        return _VERIFY_IDENTITY if _SWITCHES[word] else _DISABLED
+    word = normalize_name(text.strip())
+    if word in BOOLEANS:
+        return _VERIFY_IDENTITY if BOOLEANS[word] else _DISABLED
     return _TLS_MODES[word]
 
 
@@ -61,7 +65,7 @@ _PARAMETERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "allow_public_key_retrieval": (_switch, ""),
     "autocommit": (_switch, ""),
     "binary_prefix": (_switch, ""),
-    "charset": (_charset, "characterencoding"),
+    "charset": (parse_charset, "characterencoding encoding"),
     "client_flag": (int, ""),
     "enable_cleartext_plugin": (_switch, "allowcleartextpasswords"),
     "init_command": (str, ""),
@@ -90,12 +94,12 @@ _PARAMETERS: dict[str, tuple[Callable[[str], Any], str]] = {
 _SPELLINGS = {
     spelling: name
     for name, (_, others) in _PARAMETERS.items()
-    for spelling in (_squashed(name), *others.split())
+    for spelling in (normalize_name(name), *others.split())
 }
 
 
-class Dialer:
-    """Opens asyncmy connections for one URL, which is checked here."""
+class Server:
+    """Where a URL leads, and how to connect there. The URL is checked here."""
 
     def __init__(self, url: object) -> None:
         parts = parse_server_url(url)
@@ -118,29 +122,34 @@ class Dialer:
         if self.pool_options.get("connect_timeout", "").strip() == "0":
             self.pool_options["connect_timeout"] = None
 
-    async def dial(self, arguments: Mapping[str, Any]) -> Any:
+    async def connect(self, arguments: Mapping[str, Any]) -> private.Connection:
         """Connect. `arguments` override the URL, except that they cannot turn its TLS off."""
         keywords: dict[str, Any] = {"connect_timeout": _NO_LIMIT, **self._keywords}
         if "db" in arguments:
             keywords.pop("database", None)
         keywords |= {k: v for k, v in arguments.items() if v is not None or k == "autocommit"}
         keywords["client_flag"] = keywords.get("client_flag", 0) | CLIENT.SESSION_TRACK
+        if make_password := keywords.pop("password_creator", None):
+            made = make_password()
+            keywords["password"] = await made if inspect.isawaitable(made) else made
         if isinstance(keywords.get("password"), str):
             # asyncmy would use Latin-1, where the server's own clients use UTF-8.
-            keywords["password"] = keywords["password"].encode()
-        if self._tls_mode == _DISABLED or keywords.get("ssl") not in (None, False):
-            return await _connect(keywords)
-        if self._tls_mode == _PREFERRED:
-            return await self._connect_with_tls_if_offered(keywords)
-        if "ssl" in keywords:
-            raise ConfigError("connect_args has ssl=False, but the database URL asks for TLS.")
-        return await _connect(keywords | {"ssl": self._tls_context()})
-
-    async def _connect_with_tls_if_offered(self, keywords: dict[str, Any]) -> Any:
+            keywords["password"] = keywords["password"].encode(errors="surrogateescape")
+        is_optional = self._tls_mode == _PREFERRED and not keywords.keys() & {"ssl", "sock"}
+        if self._tls_mode > _PREFERRED:
+            if keywords.get("ssl") is False:
+                raise ConfigError("connect_args has ssl=False, but the database URL asks for TLS.")
+            keywords["ssl"] = keywords.get("ssl") or self._tls_context()
+        conn: private.Connection = asyncmy.Connection(**keywords)  # type: ignore[no-untyped-call, assignment]
+        private.record_sql(conn)
         try:
-            return await _connect(keywords | {"ssl": self._tls_context()})
-        except _NoTls:
-            return await _connect(keywords)
+            await private.connect(conn, self._tls_context() if is_optional else None)
+            if "sock" not in keywords:
+                enable_keepalive(private.open_transport(conn).get_extra_info("socket"))
+        except BaseException:
+            private.abort(conn)
+            raise
+        return conn
 
     def _tls_context(self) -> ssl.SSLContext:
         tls = self._tls
@@ -167,50 +176,17 @@ class Dialer:
         return self._context
 
 
-class _NoTls(asyncmy.errors.OperationalError):
-    """The server does not offer TLS."""
-
-
-async def _connect(keywords: dict[str, Any]) -> Any:
-    conn: Any = asyncmy.Connection(**keywords)  # type: ignore[no-untyped-call]
-    if conn._client_flag & CLIENT.SSL:
-        authenticate = conn._request_authentication
-
-        async def authenticate_over_tls() -> Any:
-            # asyncmy would start TLS regardless, and report a garbled handshake.
-            if not conn.server_capabilities & CLIENT.SSL:
-                raise _NoTls(2026, "TLS is required, but the server does not offer it")
-            return await authenticate()
-
-        conn._request_authentication = authenticate_over_tls
-    try:
-        await conn.connect()
-        if "sock" not in keywords:
-            enable_keepalive(conn._transport.get_extra_info("socket"))
-    except BaseException:
-        conn.close()
-        raise
-    finally:
-        vars(conn).pop("_request_authentication", None)
-    return conn
-
-
 def _read_parameters(url: ServerUrl) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for written, text in url.parameters.items():
-        name = _SPELLINGS.get(_squashed(written))
+        if normalize_name(written) in _IGNORED:
+            continue
+        name = _SPELLINGS.get(normalize_name(written))
         if name is None:
-            if url.has_secret_parameter:
-                raise ConfigError(
-                    "asyncmy cannot use one of the parameters in the database URL. If it is part "
-                    "of a password, percent-encode that."
-                )
-            nearest = difflib.get_close_matches(written, _PARAMETERS, n=1, cutoff=0.75)
-            advice = f"Did you mean {nearest[0]}?" if nearest else "Server settings go in settings."
-            raise ConfigError(f"asyncmy cannot honour the URL parameter {written!r}. {advice}")
+            raise url.unknown_parameter(written, _PARAMETERS, "Server settings go in settings.")
         try:
             value = _PARAMETERS[name][0](text)
-        except (KeyError, ValueError):
+        except (LookupError, ValueError):
             raise ConfigError(
                 f"{name} in the database URL has a value that is not known."
             ) from None
@@ -222,7 +198,7 @@ def _read_parameters(url: ServerUrl) -> dict[str, Any]:
 def _tls_asked_for(tls: Mapping[str, Any]) -> int:
     """Work out one mode from all the TLS parameters, or refuse those that contradict each other."""
     if not tls:
-        return _DISABLED
+        return _PREFERRED
     if "ssl_cert" not in tls and ("ssl_key" in tls or "ssl_password" in tls):
         raise ConfigError("The database URL has ssl_key or ssl_password, but no ssl_cert.")
     least, most = _DISABLED, _VERIFY_IDENTITY
