@@ -52,7 +52,12 @@ def find_oracle_mysql():
 def _pristine_data(is_oracle):
     data = make_folder("install-db") / "data"
     if is_oracle:
-        program, options = find_oracle_mysql() / "mysqld", ["--initialize-insecure", *_FOR_ORACLE]
+        script = data.with_name("init.sql")  # its own root can only use the socket
+        script.write_text(
+            f"create user root@'{HOST}';\ngrant all on *.* to root@'{HOST}' with grant option;\n"
+        )
+        program = find_oracle_mysql() / "mysqld"
+        options = ["--initialize-insecure", f"--init-file={script}", *_FOR_ORACLE]
     else:
         program = find_program("mariadb-install-db", "mariadb-server")
         options = ["--auth-root-authentication-method=normal", "--skip-test-db", *_FOR_MARIADB]
@@ -82,8 +87,7 @@ class MariaDB(Server):
             "socket": self.socket,
             "bind_address": HOST,
             "port": self.port,
-            # Oracle's root is root@localhost alone, which takes a lookup to match over TCP.
-            "skip_name_resolve": int(not self.is_oracle),
+            "skip_name_resolve": 1,
             "max_connections": 250,
             "character_set_server": "utf8mb4",
         } | options

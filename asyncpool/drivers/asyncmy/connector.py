@@ -76,10 +76,7 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         if self.config.reset == "session":
             ran_init = self.config.init is not None or private.has_init_command(session.conn)
             state = await baseline.find_baseline(session.conn, self._settings, sql_sent, ran_init)
-        session.mark_baseline(state, status)
-        if state is not None:
-            session.send_reset()
-            await session.catch_up()
+        await session.mark_baseline(state, status)
 
     async def close(self, conn: asyncmy.Connection) -> None:
         session = session_of(conn)
@@ -105,6 +102,8 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
             await session.rollback()
         if await _is_read_only(session) and session.write_access.is_expected:
             raise Demoted
+        if self.needs_ping(conn):  # it was closed right behind its answer
+            await session.conn.ping(False)
 
     def is_closed(self, conn: asyncmy.Connection) -> bool:
         return private.is_closed(session_of(conn).conn)

@@ -87,11 +87,16 @@ class Session:
             await self.conn.query(_TRACK_TRANSACTIONS)
         await self._apply(settings)
 
-    def mark_baseline(self, state: Baseline | None, status: int) -> None:
+    async def mark_baseline(self, state: Baseline | None, status: int) -> None:
         self.baseline = state  # None if the pool only rolls back
-        self._usual_reset = state.quick if state else []
         self.clean_status = status
         self._charset = self.conn.character_set_name()
+        if state is None:
+            await self._has_written()
+        else:
+            self._usual_reset = state.quick
+            self.send_reset()
+            await self.catch_up()
 
     @property
     def is_at_rest(self) -> bool:
@@ -280,7 +285,11 @@ class Session:
         self.status_is_stale = False
         if not was_open or (state and state[1] == b"_"):
             return False
-        counts = await read_counters(conn, "Handler_write", "Handler_update", "Handler_delete")
+        return await self._has_written()
+
+    async def _has_written(self) -> bool:
+        """Tell whether the session has tried to change a row since a reset, or the last call."""
+        counts = await read_counters(self.conn, "Handler_write", "Handler_update", "Handler_delete")
         before, self._rows_written = self._rows_written, sum(counts.values())
         return not counts or self._rows_written != before
 

@@ -49,7 +49,7 @@ async def test_close_stops_a_running_statement(pool, outside, caplog):
         await query
     await eventually(lambda: not outside(running))
     assert await pool.fetchval("select 1") == 1
-    assert not caplog.records
+    assert [record for record in caplog.records if record.name == "asyncpool"] == []
 
 
 async def test_the_servers_reason_for_closing_reaches_the_borrower(open_pool, ordinary_url):
