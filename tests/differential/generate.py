@@ -11,7 +11,6 @@ from .program import (
     Abandon,
     Acquire,
     Call,
-    Cancel,
     Inspect,
     Kill,
     Migrate,
@@ -154,8 +153,7 @@ class _Generator:
             return Shortcut(Timeout(self.call(self.vocabulary.endless, SHORTCUTS, repeat=False)))
         fails = "error" in self.mishaps and self.chance(0.2)
         statements = self.vocabulary.failing if fails else self.statements
-        statements = [each for each in statements if not isinstance(each, Copy)]
-        return Shortcut(self.call(statements or [self.vocabulary.insert], SHORTCUTS))
+        return Shortcut(self.call(statements, SHORTCUTS))
 
     def migrate(self):
         return Migrate(self.random.choice(self.migrations), through_pool=self.chance(0.2))
@@ -203,13 +201,16 @@ class _Generator:
         return Savepoint(tuple(steps), catches=self.chance(0.3), raises=self.chance(0.3))
 
     def timeout(self):
-        kind = self.random.choice((Timeout, Timeout, Cancel))
+        kind = self.random.choice(self.driver.timeouts)
         return kind(self.call(self.vocabulary.endless, SHORTCUTS, repeat=False))
 
     def call(self, statements, only=None, repeat=True):
-        statement = self.random.choice(statements)
-        actions = self.driver.actions[type(statement)]
-        action = self.random.choice([each for each in actions if only is None or each in only])
+        def actions(statement):
+            known = self.driver.actions[type(statement)]
+            return [action for action in known if only is None or action in only]
+
+        statement = self.random.choice([*filter(actions, statements)] or [self.vocabulary.insert])
+        action = self.random.choice(actions(statement))
         arguments = statement.arguments or [()]
         if action.startswith(("executemany", "fetchmany", "copy_in")):
             args = tuple(self.random.choices(arguments, k=3))

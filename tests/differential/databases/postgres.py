@@ -293,6 +293,9 @@ class Postgres:
         count = "select r::text, count(*) from {} as r group by 1 order by 1"
         return {name: dict(await self._conn.fetch(count.format(name))) for (name,) in tables}
 
+    def set_for_transaction(self, name, value):
+        return f"select set_config('{name}', '{value}', true)"
+
     async def is_stalled(self):
         return await self._conn.fetchval(f"select true {_OTHERS} and wait_event = 'PgSleep'")
 

@@ -145,6 +145,9 @@ class SQLite:
         with self._connect() as conn:
             return conn.execute("select count(*) from t").fetchone()[0]
 
+    def set_for_transaction(self, name, value):
+        return f"pragma {name} = {value}"
+
     def stall(self):
         """The SQL function with which an endless statement says that it has begun."""
         self._has_stalled = True

@@ -4,6 +4,7 @@ from .aiosqlite import Aiosqlite
 from .asyncmy import Asyncmy
 from .asyncpg import Asyncpg
 from .psycopg import Psycopg
+from .sqlalchemy import SQLAlchemy
 
 DRIVERS = [
     Asyncpg("asyncpg_pipelined"),
@@ -11,4 +12,6 @@ DRIVERS = [
     Psycopg("psycopg"),
     Aiosqlite("aiosqlite"),
     Asyncmy("asyncmy"),
+    SQLAlchemy("engine_postgres", Asyncpg("asyncpg"), "postgresql+asyncpg"),
+    SQLAlchemy("engine_sqlite", Aiosqlite("aiosqlite"), "sqlite+aiosqlite"),
 ]

@@ -33,8 +33,11 @@ class Aiosqlite(Driver):
 
     async def connect(self, url):
         conn = await aiosqlite.connect(url.removeprefix("sqlite:///"))
-        await conn.executescript("pragma foreign_keys = on; pragma synchronous = off")
+        await self.configure(conn)
         return conn
+
+    async def configure(self, conn):
+        await conn.executescript("pragma foreign_keys = on")
 
     async def start(self, conn, lease):
         pragmas = (lease.settings or {}) | ({"query_only": "on"} if lease.readonly else {})

@@ -41,7 +41,7 @@ class Asyncpg(Driver):
         return isinstance(error, lost)
 
     def aborts_transaction(self, error_name):
-        return error_name != "OutdatedSchemaCacheError"  # the client raises that one
+        return not error_name.endswith("OutdatedSchemaCacheError")  # the client raises that one
 
     async def connect(self, url):
         return await asyncpg.connect(url)

@@ -4,7 +4,7 @@ import contextlib
 
 import asyncpool
 
-from ..program import Transaction
+from ..program import Cancel, Timeout, Transaction
 from ..run import ApplicationError
 
 # A lease and a shortcut of the same name give the same result.
@@ -18,6 +18,7 @@ class Driver:
     """
 
     needs_init = False
+    timeouts = (Timeout, Timeout, Cancel)
 
     def __init__(self, name, **pool_options):
         self.name, self.pool_options = name, pool_options
@@ -56,6 +57,9 @@ class Driver:
         return await getattr(pool, call.action)(sql, *call.args)
 
     # The bare connection
+
+    async def configure(self, conn):
+        """Give a bare connection the pool's documented defaults."""
 
     async def close(self, conn):
         await conn.close()

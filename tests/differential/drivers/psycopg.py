@@ -18,7 +18,7 @@ class Psycopg(Driver):
         Read: (*QUERIES, "prepare", "prepare", "server_cursor", "stream", "pipeline", "copy_out"),
         Write: (
             *("execute", "fetch", "prepare", "executemany", "executemany_lazily") * 2,
-            *("fetchmany", "pipeline", "executemany_and_raise"),
+            *("fetchmany", "pipeline"),
         ),
         Copy: ("copy_in",),
     }
@@ -28,6 +28,8 @@ class Psycopg(Driver):
         return super().create_pool(url.replace("://", "+psycopg://", 1), **options)
 
     def error_name(self, error):
+        if isinstance(error, psycopg.errors.PipelineAborted):  # which of the two is up to timing
+            error = psycopg.errors.InFailedSqlTransaction()
         return f"{type(error).__name__} {getattr(error, 'sqlstate', None) or ''}".strip()
 
     def is_connection_lost(self, error):
