@@ -3,107 +3,83 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from opentelemetry import metrics
-from opentelemetry.metrics import CallbackOptions, Histogram, MeterProvider, Observation
+from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
-from asyncpool import Config, Listener, Pool, PoolStats
-from asyncpool.integrations.roster import BUCKETS, Instrumentation, Roster
+from asyncpool import Pool
+from asyncpool.integrations import metrics
+from asyncpool.integrations.metrics import Exporter, Instrumentation, Timings
 
 __all__ = ["Instrumentation", "instrument"]
 
 _PREFIX = "db.client.connection."
 _POOL_NAME, _STATE = f"{_PREFIX}pool.name", f"{_PREFIX}state"
-
-_Reading = Callable[[PoolStats, Config], int]
-# Instrument: its unit, its description and how to read it.
-_LEVELS: dict[str, tuple[str, str, _Reading]] = {
-    "max": ("{connection}", "The most connections allowed.", lambda stats, _: stats.max_size),
-    "idle.min": ("{connection}", "The spares kept ready.", lambda stats, _: stats.min_idle),
-    "idle.max": (
-        "{connection}",
-        "The most idle connections allowed.",
-        lambda stats, config: stats.max_size if config.max_idle is None else config.max_idle,
-    ),
-    "pending_requests": ("{request}", "Borrowers now waiting.", lambda stats, _: stats.waiting),
-}
-_HISTOGRAMS = {
-    "wait_time": "Time from asking for a connection to getting it.",
-    "use_time": "Time for which a connection was held.",
-    "create_time": "Time taken to make a connection.",
-}
+_BUCKETS_OPTION = "explicit_bucket_boundaries_advisory"
+_exporters: weakref.WeakKeyDictionary[MeterProvider, _Instruments] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()  # each thread's loop may have a pool to instrument
 
 
 def instrument(pool: Pool[Any], meter_provider: MeterProvider | None = None) -> Instrumentation:
     """Report on `pool` to `meter_provider`, or to the global one, even if that is set later."""
-    current = metrics.get_meter_provider()
+    current = get_meter_provider()
     provider = meter_provider or current
     with _lock:
-        if provider not in _rosters:
-            _rosters[provider] = _global_roster() if provider is current else _start(provider)
-    return _rosters[provider].add(pool)
+        if provider not in _exporters:
+            _exporters[provider] = _global() if provider is current else _Instruments(provider)
+    return _exporters[provider].add(pool)
 
 
 @functools.cache
-def _global_roster() -> Roster:
+def _global() -> _Instruments:
     # A placeholder hands its instruments to the real provider, which ignores a second set.
-    return _start(metrics.get_meter_provider())
+    return _Instruments(get_meter_provider())
 
 
-def _start(provider: MeterProvider) -> Roster:
-    """Make a provider's instruments, which serve all its pools."""
-    meter = provider.get_meter("asyncpool")
-    histograms = [
-        meter.create_histogram(
-            _PREFIX + name, "s", text, explicit_bucket_boundaries_advisory=BUCKETS
-        )
-        for name, text in _HISTOGRAMS.items()
-    ]
-    roster = Roster(lambda name: _Timings(name, *histograms))
+class _Instruments(Exporter):
+    """A provider's instruments, which serve all its pools."""
 
-    def observe(read: _Reading, _: CallbackOptions) -> Iterator[Observation]:
-        for stats, config in roster.snapshots():
-            yield Observation(read(stats, config), {_POOL_NAME: stats.name})
-
-    def count(_: CallbackOptions) -> list[Observation]:
-        return [
-            Observation(value, {_POOL_NAME: stats.name, _STATE: state})
-            for stats, _config in roster.snapshots()
-            # One that is being pinged or reset is not lent, and so counts as idle.
-            for state, value in (("used", stats.in_use), ("idle", stats.size - stats.in_use))
+    def __init__(self, provider: MeterProvider) -> None:
+        super().__init__()
+        meter = provider.get_meter("asyncpool")
+        # Before OpenTelemetry 1.30, only a View of the application's can choose the buckets.
+        can_advise = _BUCKETS_OPTION in inspect.signature(meter.create_histogram).parameters
+        buckets: dict[str, Any] = {_BUCKETS_OPTION: metrics.BUCKETS} if can_advise else {}
+        self._histograms = [
+            meter.create_histogram(f"{_PREFIX}{name}_time", "s", text, **buckets)
+            for name, text in metrics.HISTOGRAMS.items()
         ]
+        gauge, counter = meter.create_observable_up_down_counter, meter.create_observable_counter
+        gauge(f"{_PREFIX}count", [self._count], "{connection}", metrics.STATES_HELP)
+        gauge(f"{_PREFIX}idle.max", [self._max_idle], "{connection}", "The most idle allowed.")
+        for create, table in (gauge, metrics.GAUGES), (counter, metrics.COUNTERS):
+            for metric in table:
+                if metric.opentelemetry:
+                    read = functools.partial(self._read, metric.field)
+                    create(_PREFIX + metric.opentelemetry, [read], metric.unit, metric.help)
 
-    meter.create_observable_up_down_counter(
-        f"{_PREFIX}count", [count], "{connection}", "Connections, by state."
-    )
-    for name, (unit, text, read) in _LEVELS.items():
-        callback = functools.partial(observe, read)
-        meter.create_observable_up_down_counter(_PREFIX + name, [callback], unit, text)
-    timeouts = functools.partial(observe, lambda stats, _: stats.timeouts)
-    meter.create_observable_counter(
-        f"{_PREFIX}timeouts", [timeouts], "{timeout}", "Requests that timed out."
-    )
-    return roster
+    def timings_for(self, name: str) -> Timings:
+        labels = {_POOL_NAME: name}
+        return Timings(*(functools.partial(h.record, attributes=labels) for h in self._histograms))
 
+    def forget(self, name: str) -> None:
+        """OpenTelemetry has no way to."""
 
-class _Timings(Listener):
-    def __init__(self, name: str, wait: Histogram, use: Histogram, create: Histogram) -> None:
-        self._attributes = {_POOL_NAME: name}
-        self._wait, self._use, self._create = wait, use, create
+    def _read(self, field: str, _: CallbackOptions) -> Iterator[Observation]:
+        for _pool, stats in self.snapshots():
+            yield Observation(getattr(stats, field), {_POOL_NAME: stats.name})
 
-    def on_acquire(self, waited: float) -> None:
-        self._wait.record(waited, self._attributes)
+    def _max_idle(self, _: CallbackOptions) -> Iterator[Observation]:
+        for pool, stats in self.snapshots():
+            limit = pool.config.max_idle
+            yield Observation(stats.max_size if limit is None else limit, {_POOL_NAME: stats.name})
 
-    def on_release(self, held: float) -> None:
-        self._use.record(held, self._attributes)
-
-    def on_connect(self, took: float) -> None:
-        self._create.record(took, self._attributes)
-
-
-_rosters: weakref.WeakKeyDictionary[MeterProvider, Roster] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
+    def _count(self, _: CallbackOptions) -> Iterator[Observation]:
+        for _pool, stats in self.snapshots():
+            # One that is being pinged or reset is not lent, and so counts as idle.
+            for state, value in ("used", stats.in_use), ("idle", stats.size - stats.in_use):
+                yield Observation(value, {_POOL_NAME: stats.name, _STATE: state})

@@ -1,17 +1,29 @@
-"""The one lease that a web request has on a pool, whichever framework serves it."""
+"""The leases that a web request holds, one on each pool, whichever framework serves it."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Mapping
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 from dataclasses import dataclass
-from types import FrameType, TracebackType
-from typing import Any, Generic, cast
+from types import FrameType
+from typing import Any, ClassVar, Generic, cast
 
-from asyncpool import ConfigError, Lease, Pool, SqlConnector, Transaction, UncommittedWork
+from asyncpool import (
+    ConfigError,
+    ConnectionReleased,
+    Lease,
+    Pool,
+    SqlConnector,
+    Transaction,
+    UncommittedWork,
+)
 from asyncpool.base.connector import Conn
+from asyncpool.sql.write_queue import WriteLease
 
 #: A response with this status or a higher one tells the client that its request failed.
 FIRST_ERROR_STATUS = 400
+_SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,76 +53,169 @@ class Mode:
         settings = other.settings if self.settings is None else self.settings
         return Mode(self.readonly, self.isolation or other.isolation, settings)
 
+    def transaction(self, pool: Pool[Conn]) -> Transaction[Conn]:
+        return pool.transaction(
+            readonly=self.readonly, isolation=self.isolation, settings=self.settings
+        )
+
 
 class RequestLease(Generic[Conn]):
-    """Borrowed when first asked for, and ended before the response starts."""
+    """A lease whose transaction, if it has one, may begin later than it does."""
 
-    __slots__ = ("conn", "mode", "_pool", "_lease", "_block")
+    __slots__ = ("pool", "mode", "lease", "block", "conn")
 
+    lease: Lease[Conn]
+    block: Lease[Conn] | Transaction[Conn]  # entering it borrows, and leaving it ends the lease
     conn: Conn
-    #: None until the transaction has begun.
-    mode: Mode | None
-    _lease: Lease[Conn]
-    _block: Lease[Conn] | Transaction[Conn]
 
-    def __init__(
-        self,
-        pool: Pool[Conn],
-        label: object,
-        advice: str,
-        mode: Mode | None = None,
-        *,
-        writes_later: bool = False,
-    ) -> None:
-        """With `writes_later`, take the write turn now for a transaction that `begin` starts."""
-        self._pool = pool
+    def __init__(self, pool: Pool[Conn], mode: Mode | None, will_write: bool = False) -> None:
+        """With `will_write`, queue as a writer now, for a transaction that `join` will begin."""
+        self.pool = pool
         self.mode = mode
         if mode is not None:
-            self._block = transaction = pool.transaction(
-                readonly=mode.readonly,
-                isolation=mode.isolation,
-                settings=mode.settings,
-                label=label,
-            )
-            self._lease = transaction.lease
-        elif writes_later:
-            self._block = self._lease = pool.transaction(label=label).lease
+            self.block = mode.transaction(pool)
+            self.lease = self.block.lease
         else:
-            self._block = self._lease = pool.acquire(label=label)
-        self._lease.advice = advice
+            self.block = self.lease = pool.transaction().lease if will_write else pool.acquire()
 
-    async def borrow(self, caller: FrameType | None = None) -> Conn:
-        if caller is not None:
-            self._lease.borrowed_by(caller)
-        self.conn = conn = await self._block.__aenter__()
-        return conn
+    @property
+    def _connector(self) -> SqlConnector[Conn]:
+        return cast("SqlConnector[Conn]", self.pool.connector)
 
-    async def begin(self, mode: Mode) -> None:
-        """Start the transaction on a connection that the request has been using without one."""
-        lease, connector = self._lease, cast("SqlConnector[Conn]", self._pool.connector)
-        checked = self._pool.transaction(isolation=mode.isolation, settings=mode.settings)
-
-        async def begin(conn: Conn, settings: Mapping[str, Any] | None) -> None:
-            if connector.in_transaction(conn):
-                raise UncommittedWork(
-                    f"{lease.label} has left a transaction of its own open on the request's "
-                    "connection. Commit it before the request's transaction begins"
-                )
-            checked.lease, self._block, self.mode = lease, checked, mode
+    async def join(self, mode: Mode) -> None:
+        """Begin the transaction, or check that the one which has begun satisfies `mode`."""
+        if self.mode is None:
+            transaction = mode.transaction(self.pool)
+            transaction.lease, self.block, self.mode = self.lease, transaction, mode
             try:
-                await connector.begin(conn, mode.readonly, mode.isolation, settings)
+                await self.lease.call(self._end_implicit_transaction)
+                await transaction.begin()
             except BaseException:
-                lease.release()  # or the request could carry on, outside any transaction
+                self.lease.release()  # or the request could carry on, outside any transaction
                 raise
+        elif self.mode.joined(mode, self.lease.label) != self.mode:
+            raise ConfigError(
+                f"the transaction of {self.lease.label} has already begun without these options. "
+                "Give `isolation` and `settings` in the first transaction() call"
+            )
 
-        await lease.call(begin, mode.settings)
+    async def _end_implicit_transaction(self, conn: Conn) -> None:
+        if not self._connector.in_transaction(conn):
+            return
+        # A DB-API driver opens a transaction unasked. On any other, the request opened it.
+        if not hasattr(conn, "commit"):
+            raise UncommittedWork(
+                f"{self.lease.label} has left a transaction of its own open on the request's "
+                "connection. Commit it before the request's transaction begins"
+            )
+        await self._connector.commit(conn)
 
-    def end(self, succeeded: bool) -> Awaitable[None]:
-        """Commit, or roll back if the request failed, and release."""
-        return self._block.__aexit__(None if succeeded else Exception, None, None)
+    async def commit_and_keep(self) -> None:
+        """Commit, and keep the connection for reading."""
+        if self.mode is not None:
+            await self.lease.call(self._connector.commit)
+        self.block, self.mode = self.lease, None
+        if isinstance(self.lease, WriteLease):
+            self.lease.stop_writing()
 
-    async def fail(
-        self, kind: type[BaseException], error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        """Roll back and release. This never waits, so a cancelled request can do it."""
-        await self._block.__aexit__(kind, error, trace)
+    def end(self, error: type[BaseException] | None) -> Awaitable[None]:
+        """Commit, or roll back if there was an error, and release."""
+        return self.block.__aexit__(error, None, None)
+
+
+class RequestLeases(ABC):
+    """All the leases of one request. It is also their label, such as "POST /orders/{id}"."""
+
+    #: Ends the error for a connection that is used after the response has started.
+    advice: ClassVar[str]
+
+    has_ended = False
+    has_committed = False
+    commit_error: BaseException | None = None
+
+    def __init__(self, method: str) -> None:
+        self.method = method
+        self.held: dict[Pool[Any], RequestLease[Any]] = {}
+        self._lock = asyncio.Lock()  # a handler's child tasks may ask together
+
+    @abstractmethod
+    def route(self) -> str:
+        """The path, with placeholders for what the client chose."""
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.route()}"
+
+    async def get(
+        self,
+        pool: Pool[Conn],
+        mode: Mode | None,
+        caller: FrameType | None,
+        will_write: bool = False,
+    ) -> Conn:
+        """The request's connection from `pool`, in a transaction if there is a `mode`."""
+        await self._lock.acquire()
+        try:
+            held: RequestLease[Conn] | None = self.held.get(pool)
+            if held is None and not self.has_ended:
+                held = RequestLease(pool, mode, will_write)
+                held.lease.label, held.lease.advice = self, self.advice
+                if caller is not None:
+                    held.lease.borrowed_by(caller)
+                held.conn = await held.block.__aenter__()
+                if self.has_ended:  # a child task waited for longer than its request lasted
+                    held.lease.release()
+                else:
+                    self.held[pool] = held
+            if held is None or self.has_ended:
+                raise ConnectionReleased(f"{self} can no longer borrow. {self.advice}")
+            if mode is not None and mode is not held.mode:
+                await held.join(mode)
+            return held.conn
+        finally:
+            self._lock.release()
+
+    async def commit(self, keep: RequestLease[Any] | None = None) -> None:
+        """Commit and release, the last borrowed first. Once this has failed it always fails."""
+        self.has_ended = True
+        if self.commit_error is not None:
+            raise self.commit_error
+        try:
+            for held in reversed([*self.held.values()]):
+                mode = held.mode
+                await (held.commit_and_keep() if held is keep else held.end(None))
+                if mode is not None and not mode.readonly:
+                    self.note_commit()
+                elif mode is None and held.lease.used:
+                    self.note_possible_commit()
+        except BaseException as error:
+            self.commit_error = error
+            self.release()
+            raise
+        self.held.clear()
+
+    async def roll_back(self) -> None:
+        """`release`, with a short wait for the rollbacks."""
+        self.has_ended = True
+        try:
+            for held in [*self.held.values()]:
+                await held.end(Exception)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        """Give back whatever is still held, for the pool to roll back."""
+        self.has_ended = True
+        while self.held:
+            held = self.held.popitem()[1]
+            if held.mode is None and held.lease.used:
+                self.note_possible_commit()
+            held.lease.end()
+
+    def note_commit(self) -> None:
+        """From now on the client must not be told to retry."""
+        self.has_committed = True
+
+    def note_possible_commit(self) -> None:
+        """For work outside the request's transaction. HTTP lets a client repeat a GET anyway."""
+        if self.method not in _SAFE_METHODS:
+            self.note_commit()

@@ -6,38 +6,56 @@ import logging
 import time
 from typing import Any
 
-from asyncpool import Pool, PoolTimeout, TooManyWaiters
+from asyncpool import Pool, PoolError, PoolTimeout, TooManyWaiters
+from asyncpool.integrations.request_lease import RequestLeases
 
 _logger = logging.getLogger("asyncpool")
 _QUIET_FOR = 1.0
 
 BUSY_TEXT = "Service Unavailable"
 BUSY_HEADERS = {"Retry-After": "1"}
+#: Seconds for which a client may stop reading a stream that holds a connection. It is below the
+#: default `acquire_timeout`, so that the requests queued behind such a stream are still served.
+SEND_TIMEOUT = 20
 
 
-def overload_in(error: BaseException) -> BaseException | None:
-    """The pool's refusal, if that is all that `error` is. A task group can wrap several."""
-    if isinstance(error, BaseExceptionGroup):
-        refusals = [overload_in(part) for part in error.exceptions]
-        return None if None in refusals else refusals[0]
-    return error if isinstance(error, PoolTimeout | TooManyWaiters) else None
-
-
-class RefusalLog:
+class OverloadLog:
     """Logs why requests got 503, at most once a second: in an outage, they all do."""
 
     def __init__(self) -> None:
         self._quiet_until = 0.0
-        self._held_back = 0
+        self._skipped = 0
 
     def note(self, label: object, reason: object) -> None:
         now = time.monotonic()
         if now < self._quiet_until:
-            self._held_back += 1
+            self._skipped += 1
             return
-        others = f" (and to {self._held_back} more since the last report)" * bool(self._held_back)
-        self._quiet_until, self._held_back = now + _QUIET_FOR, 0
+        others = f" (and to {self._skipped} more since the last report)" * bool(self._skipped)
+        self._quiet_until, self._skipped = now + _QUIET_FOR, 0
         _logger.warning("answered 503 to %r%s: %s", str(label), others, reason)
+
+
+def deserves_503(error: BaseException, request: RequestLeases, log: OverloadLog) -> bool:
+    """Tell whether `error` is a pool's refusal to lend, and log it if so.
+
+    After a commit this raises instead, for a 500: a retry would repeat the write.
+    """
+    refusal = _refusal_in(error)
+    if refusal is None:
+        return False
+    if request.has_committed:
+        raise PoolError(f"{request} got no connection after it may have committed") from error
+    log.note(request, refusal)
+    return True
+
+
+def _refusal_in(error: BaseException) -> BaseException | None:
+    """The pool's refusal, if that is all that `error` is. A task group can wrap several."""
+    if isinstance(error, BaseExceptionGroup):
+        refusals = [_refusal_in(part) for part in error.exceptions]
+        return None if None in refusals else refusals[0]
+    return error if isinstance(error, PoolTimeout | TooManyWaiters) else None
 
 
 class HealthCheck:
@@ -45,7 +63,7 @@ class HealthCheck:
 
     def __init__(self, *pools: Pool[Any]) -> None:
         self._pools = pools
-        self._log = RefusalLog()
+        self._log = OverloadLog()
 
     async def answer(self) -> tuple[int, dict[str, str], dict[str, str]]:
         """The HTTP status, the JSON body and the headers."""

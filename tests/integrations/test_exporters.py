@@ -2,17 +2,16 @@
 
 import asyncio
 import gc
-import re
 import subprocess
 import sys
 import threading
 import weakref
+from importlib.metadata import version
 
 import pytest
 from opentelemetry.sdk import metrics as sdk
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.semconv._incubating.attributes import db_attributes
-from opentelemetry.semconv._incubating.metrics import db_metrics
+from packaging.version import Version
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -20,9 +19,15 @@ import asyncpool
 from asyncpool.integrations import opentelemetry, prometheus
 from tests.rig import eventually
 
-POOL_NAME = db_attributes.DB_CLIENT_CONNECTION_POOL_NAME
-STATE = db_attributes.DB_CLIENT_CONNECTION_STATE
-STATES = db_attributes.DbClientConnectionStateValues
+POOL_NAME, STATE = "db.client.connection.pool.name", "db.client.connection.state"
+# The kind and unit of each instrument in the conventions.
+CONVENTIONS = {
+    **dict.fromkeys(["count", "limit", "idle.min", "idle.max"], ("level", "{connection}")),
+    **dict.fromkeys(["wait_time", "use_time", "create_time"], ("histogram", "s")),
+    "pending_requests": ("level", "{request}"),
+    "timeouts": ("counter", "{timeout}"),
+}
+CAN_ADVISE_BUCKETS = Version(version("opentelemetry-sdk")) >= Version("1.30")
 
 
 class Connector(asyncpool.Connector):
@@ -87,7 +92,7 @@ class OpenTelemetry:
         }
 
     def max_sizes(self):
-        return self.by_pool("max")
+        return self.by_pool("limit")
 
     def leases(self):
         return self.by_pool("use_time", "count")
@@ -208,24 +213,21 @@ async def test_opentelemetry_figures_follow_the_conventions():
         for name in ("pending_requests", "timeouts", "idle.max"):
             assert export.by_pool(name) == {"p": 1}, name
         assert export.by_pool("idle.min") == {"p": 0}
-        assert export.by_pool("count", state=STATES.USED.value) == {"p": 1}
-        assert export.by_pool("count", state=STATES.IDLE.value) == {"p": 0}
+        assert export.by_pool("count", state="used") == {"p": 1}
+        assert export.by_pool("count", state="idle") == {"p": 0}
         await pool.release(held)
         await waiter
         assert export.by_pool("use_time", "sum")["p"] == pytest.approx(pool.stats().checkout_time)
         metrics = export.metrics()
 
-    meter = sdk.MeterProvider(shutdown_on_exit=False).get_meter("conventions")
-    makers = [name for name in dir(db_metrics) if re.match("create_db_client_connection_", name)]
-    conventions = [getattr(db_metrics, name)(meter) for name in makers]
-    assert metrics.keys() == {instrument.name for instrument in conventions}
-    for instrument in conventions:
-        ours = metrics[instrument.name]
-        assert ours.unit == instrument.unit
-        if isinstance(instrument, sdk.Histogram):
-            assert ours.data.data_points[0].explicit_bounds[0] < 0.001
+    assert metrics.keys() == {f"db.client.connection.{name}" for name in CONVENTIONS}
+    for name, (kind, unit) in CONVENTIONS.items():
+        ours = metrics[f"db.client.connection.{name}"]
+        assert ours.unit == unit
+        if kind == "histogram":
+            assert (0.0001 in ours.data.data_points[0].explicit_bounds) == CAN_ADVISE_BUCKETS
         else:
-            assert ours.data.is_monotonic == isinstance(instrument, sdk.Counter)
+            assert ours.data.is_monotonic == (kind == "counter")
 
 
 def test_opentelemetrys_global_provider_may_be_set_between_two_pools():
@@ -243,7 +245,7 @@ def test_opentelemetrys_global_provider_may_be_set_between_two_pools():
         instrument(pools[1])
         instrument(pools[2], provider)
         [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
-        [points] = [m.data.data_points for m in scope.metrics if m.name.endswith("connection.max")]
+        [points] = [m.data.data_points for m in scope.metrics if m.name.endswith(".limit")]
         print(*sorted(name for point in points for name in point.attributes.values()))
     """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "a b c\n"

@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import TracebackType
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastapi import params
 from fastapi.dependencies.models import Dependant
 from fastapi.dependencies.utils import get_dependant
-from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
-from starlette.types import Message, Scope
-from starlette.websockets import WebSocket
+from starlette.types import Scope
 
 from asyncpool import ConfigError, Pool
-from asyncpool.integrations.fastapi.routes import Label, route_of
-from asyncpool.integrations.request_lease import FIRST_ERROR_STATUS, Mode, RequestLease
+from asyncpool.integrations.fastapi.middleware import REQUEST, AsgiRequest
+from asyncpool.integrations.fastapi.routes import route_of
+from asyncpool.integrations.request_lease import Mode
 
 Settings = Mapping[str, Any] | params.Depends | Callable[..., Any] | None
-
-_ADVICE = (
-    "A request's connection goes back before its response starts. For a stream, return "
-    "`PooledStream(pool, generate)`. A background task, or a WebSocket once accepted, borrows "
-    "its own with `async with pool.transaction()` or `pool.acquire()`"
-)
 
 
 def connection(pool: Pool[Any]) -> Any:
@@ -51,17 +43,29 @@ def transaction(
     """
     if callable(settings) and not isinstance(settings, params.Depends):
         settings = params.Depends(settings)
-    dependency = _Borrow(pool, Mode.of(readonly, isolation, settings))
+    is_late = isinstance(settings, params.Depends)
+    mode = Mode.of(readonly, isolation, _LateSettings(settings) if is_late else settings)
+    dependency = _Borrow(pool, mode)
     # This borrows nothing. It has bad options refused at import, not at the first request.
-    fixed = None if isinstance(settings, params.Depends) else settings
-    pool.transaction(isolation=isolation, settings=fixed)
+    (replace(mode, settings=None) if is_late else mode).transaction(pool)
     return dependency
+
+
+@dataclass(frozen=True, eq=False)
+class _LateSettings:
+    """Settings that a dependency gives. Not every FastAPI compares a `Depends` by value."""
+
+    depends: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _LateSettings) and vars(self.depends) == vars(other.depends)
 
 
 class _Borrow(params.Depends):
     """A `Depends` that is its own dependency, so it can be a key of `dependency_overrides`.
 
-    It is a coroutine that joins the exit stack by itself, which costs less than a generator.
+    It only borrows. The middleware ends the lease, because a dependency with `yield` cannot see
+    the response, exits at a moment that differs between FastAPI versions, and is slower.
     """
 
     pool: Pool[Any]
@@ -70,12 +74,15 @@ class _Borrow(params.Depends):
     def __init__(self, pool: Pool[Any], mode: Mode | None) -> None:
         if not isinstance(pool, Pool):
             raise ConfigError(f"expected a pool from create_pool(); got a {type(pool).__name__}")
-        super().__init__(self, scope="function")
+        super().__init__(self)
         by_name = inspect.Parameter.KEYWORD_ONLY
         wanted = [inspect.Parameter("request", by_name, annotation=HTTPConnection)]
-        if mode is not None and isinstance(mode.settings, params.Depends):
-            wanted.append(inspect.Parameter("settings", by_name, default=mode.settings))
-        vars(self).update(pool=pool, mode=mode, __signature__=inspect.Signature(wanted))
+        if mode is not None and isinstance(mode.settings, _LateSettings):
+            wanted.append(inspect.Parameter("settings", by_name, default=mode.settings.depends))
+        # The scope has FastAPI refuse a dependency that would use the connection after the commit.
+        vars(self).update(
+            pool=pool, mode=mode, scope="function", __signature__=inspect.Signature(wanted)
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Borrow) and self.pool is other.pool and self.mode == other.mode
@@ -87,105 +94,50 @@ class _Borrow(params.Depends):
         return f"{'transaction' if self.mode else 'connection'}({self.pool.config.name})"
 
     async def __call__(self, request: HTTPConnection, settings: Any = None) -> Any:
-        scope, pool = request.scope, self.pool
-        leases: dict[Pool[Any], _Lease] = scope.setdefault("asyncpool.leases", {})
-        lease = leases.get(pool)
-        mode = _mode_of_route(scope, pool) or self.mode
-        is_put_off = False
-        if mode is not None and isinstance(mode.settings, params.Depends):
+        leases: AsgiRequest | None = request.scope.get(REQUEST)
+        if leases is None:
+            raise ConfigError(
+                f"{self!r} needs the app's lifespan to have run. Write FastAPI(lifespan="
+                "lifespan(pool)), or lifespan(pool, my_lifespan); in a test, enter "
+                "`with TestClient(app)` or `async with app.router.lifespan_context(app)`"
+            )
+        mode = _mode_of_route(request.scope, self.pool, leases) or self.mode
+        if mode is not None and isinstance(mode.settings, _LateSettings):
             # The transaction waits for its settings, which may themselves come from the database.
             # If they fail validation it begins without, and the 422 rolls it back.
-            is_put_off = self.mode is None
-            mode = Mode(mode.readonly, mode.isolation, settings)
-
-        if lease is None:
-            if mode is not None and is_put_off:
-                lease = _Lease(pool, Label(scope), _ADVICE, writes_later=not mode.readonly)
-            else:
-                lease = _Lease(pool, Label(scope), _ADVICE, mode)
-            await lease.borrow()
-            leases[pool] = lease
-            scope["fastapi_function_astack"].push_async_exit(lease)
-            scope["fastapi_inner_astack"].callback(leases.pop, pool)  # a middleware may retry
-            if isinstance(request, WebSocket):
-                lease.end_at_handshake(request)
-        elif lease.mode is None and mode is not None and not is_put_off:
-            await lease.begin(mode)
-        return lease.conn
+            if self.mode is None:
+                return await leases.get(self.pool, None, None, will_write=not mode.readonly)
+            mode = replace(mode, settings=settings)
+        return await leases.get(self.pool, mode, None)
 
 
-class _Lease(RequestLease[Any]):
-    """Ends when FastAPI leaves the stack of function-scoped dependencies."""
-
-    __slots__ = ("_has_ended",)
-
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
-        if hasattr(self, "_has_ended"):
-            return
-        if kind is None:
-            await self.end(self.mode is None or _is_response_a_success())
-        elif isinstance(error, HTTPException):
-            await self.end(error.status_code < FIRST_ERROR_STATUS)
-        else:
-            await self.fail(kind, error, trace)
-
-    def end_at_handshake(self, websocket: WebSocket) -> None:
-        """A WebSocket's response is its handshake, and it may then stay open for days."""
-        send = websocket.send
-
-        async def end_and_send(message: Message) -> None:
-            if not hasattr(self, "_has_ended"):
-                is_denied = message.get("status", 101) >= FIRST_ERROR_STATUS
-                await self.end(message["type"] != "websocket.close" and not is_denied)
-                self._has_ended = True
-            await send(message)
-
-        websocket.send = end_and_send  # type: ignore[method-assign]
-
-
-def _is_response_a_success() -> bool:
-    """FastAPI does not show dependencies the response, so look in the frame that holds it."""
-    holder = sys._getframe(3)  # above this, `_Lease.__aexit__` and `AsyncExitStack.__aexit__`
-    if "response" not in holder.f_code.co_varnames:
-        return True  # whatever goes out then, its work is committed
-    response = holder.f_locals.get("response")  # unset if a dependency swallowed an error
-    return response is not None and response.status_code < FIRST_ERROR_STATUS
-
-
-def _mode_of_route(scope: Scope, pool: Pool[Any]) -> Mode | None:
+def _mode_of_route(scope: Scope, pool: Pool[Any], label: object) -> Mode | None:
     """The one transaction that all of the route's dependencies ask of `pool`, if any does."""
-    route = route_of(scope)
-    if not hasattr(route, "dependant"):
-        return None
+    found = route_of(scope)
     overrides = getattr(scope.get("app"), "dependency_overrides", None)
-    known: dict[Pool[Any], Mode | None]
-    known = {} if overrides else vars(route).setdefault("asyncpool_modes", {})
-    if pool not in known:
-        _refuse_generator(route.dependant, scope)
+    known = {} if overrides else found.modes
+    if pool not in known and hasattr(found.route, "dependant"):
+        _refuse_generator(found.route.dependant, label)
         joined: Mode | None = None
-        for mode in _modes_under(route.dependant, pool, overrides or {}):
-            if joined and joined.settings is None and isinstance(mode.settings, params.Depends):
+        for mode in _modes_under(found.route.dependant, pool, overrides or {}):
+            if joined and joined.settings is None and isinstance(mode.settings, _LateSettings):
                 raise ConfigError(
-                    f"{Label(scope)} needs its transaction before the dependency that gives its "
+                    f"{label} needs its transaction before the dependency that gives its "
                     "settings has run. Put transaction(pool, settings=...) first, and have what "
                     "the settings depend on use connection(pool)"
                 )
-            joined = mode if joined is None else joined.joined(mode, Label(scope))
+            joined = mode if joined is None else joined.joined(mode, label)
         known[pool] = joined
-    return known[pool]
+    return known.get(pool)
 
 
-def _refuse_generator(endpoint: Dependant, scope: Scope) -> None:
+def _refuse_generator(endpoint: Dependant, label: object) -> None:
     """It would start only after its connection had gone back and a success had gone out."""
     if inspect.isasyncgenfunction(endpoint.call) or inspect.isgeneratorfunction(endpoint.call):
         for child in endpoint.dependencies:
             if child.name and isinstance(child.call, _Borrow):
-                raise ConfigError(f"{Label(scope)} yields, so cannot use `{child.name}`. {_ADVICE}")
+                advice = AsgiRequest.advice
+                raise ConfigError(f"{label} yields, so cannot use `{child.name}`. {advice}")
 
 
 def _modes_under(

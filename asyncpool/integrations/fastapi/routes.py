@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any
 
+from fastapi import routing
+from starlette.routing import Match
 from starlette.types import Scope
 
+from asyncpool import Pool
+from asyncpool.integrations.request_lease import Mode
 
-def route_of(scope: Scope) -> Any:
-    """The route, with the prefix and dependencies of the routers that include it, or None."""
-    route = scope.get("route")
-    included = scope.get("fastapi", {}).get("effective_route_context")
-    return included if included is not None and included.original_route is route else route
+#: Lists routes, with those of included routers. Where FastAPI lacks it, they are in the list.
+all_routes = getattr(routing, "iter_route_contexts", iter)
 
 
-class Label:
-    """Reads like "POST /orders/{id}". It is worked out only if someone asks."""
+@dataclass(slots=True)
+class IncludedRoute:
+    """A route as its app serves it: with the prefix and dependencies of the routers above it."""
 
-    __slots__ = ("_scope",)
+    route: Any
+    modes: dict[Pool[Any], Mode | None] = field(default_factory=dict)  # filled in on first use
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
 
-    def __str__(self) -> str:
-        scope = self._scope
-        template = getattr(route_of(scope), "path", None)
-        path = scope.get("root_path", "") + template if template else scope["path"]
-        return f"{scope.get('method', 'WEBSOCKET')} {path}"
+def route_of(scope: Scope) -> IncludedRoute:
+    """The route that matched. Its `route` is None until one has."""
+    app, route = scope.get("app"), scope.get("route")
+    if app is None or route is None:
+        return IncludedRoute(route)
+    known: dict[int, list[IncludedRoute]] | None = getattr(app.state, "asyncpool_routes", None)
+    if known is None:
+        known = app.state.asyncpool_routes = {}
+    if id(route) not in known:  # routes cannot be hashed
+        uses = [use for use in all_routes(app.routes) if getattr(use, "original_route", 0) is route]
+        known[id(route)] = [IncludedRoute(use) for use in uses or [route]]
+    *others, last = known[id(route)]
+    for other in others:  # its router is included more than once
+        if other.route.matches(scope)[0] is not Match.NONE:
+            return other
+    return last

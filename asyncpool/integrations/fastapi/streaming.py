@@ -1,7 +1,8 @@
-"""A streaming response with a connection of its own."""
+"""A streaming response that reads from the database."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping
 from contextlib import AsyncExitStack
 from sys import _getframe
@@ -11,18 +12,22 @@ from starlette.background import BackgroundTask
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from asyncpool import ConfigError, Lease, Pool, SqlConnector, Transaction
+from asyncpool import ConfigError, Pool, SqlConnector
 from asyncpool.base.connector import Conn
-from asyncpool.integrations.fastapi.routes import Label
+from asyncpool.base.parsing import parse_period
+from asyncpool.integrations.fastapi.middleware import REQUEST, AsgiRequest
+from asyncpool.integrations.request_lease import FIRST_ERROR_STATUS, Mode, RequestLease
+from asyncpool.integrations.responses import SEND_TIMEOUT
 
 _CLIENT_HAS_LEFT = 499  # as nginx logs it
+_PIECE = 64 * 1024  # the send timeout applies to this many bytes, however large a chunk is
 
 
 class PooledStream(StreamingResponse):
     """Streams what `generate(conn)` yields, from a read-only transaction.
 
-    It borrows after the request's own connection has gone back and before the headers go out, so
-    an exhausted pool gives 503. It releases when the stream ends or the client goes away.
+    It has its connection before the headers go out, so an exhausted pool gives 503. It releases
+    when the stream ends, the client goes away, or the client stops reading for `send_timeout`.
     `isolation` and `settings` are as in `Pool.transaction`, and the rest as in `StreamingResponse`.
     """
 
@@ -37,6 +42,7 @@ class PooledStream(StreamingResponse):
         *,
         isolation: str | None = None,
         settings: Mapping[str, Any] | None = None,
+        send_timeout: float | None = SEND_TIMEOUT,
     ) -> None:
         if not callable(generate):
             raise ConfigError(
@@ -46,44 +52,76 @@ class PooledStream(StreamingResponse):
         super().__init__((), status_code, headers, media_type, background)
         self._no_body = self.body_iterator
         self._generate: Callable[[Any], AsyncIterable[str | bytes]] = generate
-        self._block: Lease[Any] | Transaction[Any]
+        self._send_timeout = parse_period("send_timeout", send_timeout)
         # Read-only, because the success goes out first and no write could be committed before it.
-        if isinstance(pool.connector, SqlConnector) or isolation or settings:
-            self._block = pool.transaction(readonly=True, isolation=isolation, settings=settings)
-            self._lease = self._block.lease
-        else:
-            self._block = self._lease = pool.acquire()
-        self._lease.borrowed_by(_getframe(1))
+        is_sql = isinstance(pool.connector, SqlConnector) or isolation or settings
+        self._mode = Mode.of(True, isolation, settings) if is_sql else None
+        self._held: RequestLease[Any] = RequestLease(pool, self._mode)
+        self._held.lease.borrowed_by(_getframe(1))
+        self._has_borrowed = self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._lease.label = Label(scope)
-        has_started = False
-
-        async def send_and_note(message: Message) -> None:
-            nonlocal has_started
-            await send(message)
-            has_started = True
-
-        await super().__call__(scope, receive, send_and_note)
-        if not has_started:
+        if self.body_iterator is not self._no_body:  # FastAPI replaces it to answer HEAD
+            return await StreamingResponse(
+                self.body_iterator, self.status_code, self.headers, None, self.background
+            )(scope, receive, send)
+        self._request = request = scope.get(REQUEST) or AsgiRequest(scope, send)
+        self._held.lease.label = request
+        try:
+            if self.status_code >= FIRST_ERROR_STATUS:
+                await request.roll_back()
+            elif request.held:
+                await self._take_over(request)
+            await super().__call__(scope, receive, send)
+        finally:
+            self._held.lease.release()
+        if not self._has_started:
             # The client left before the headers went out. Middleware still expects a response.
             await Response(status_code=_CLIENT_HAS_LEFT)(scope, receive, send)
 
+    async def _take_over(self, request: AsgiRequest) -> None:
+        """Keep the request's connection through its commit: a refusal then would be too late."""
+        pool = self._held.pool
+        await request.get(pool, None, None)
+        self._held, self._has_borrowed = request.held[pool], True
+        await request.commit(keep=self._held)
+        if self._mode is not None:
+            await self._held.join(self._mode)
+
     async def stream_response(self, send: Send) -> None:
         """Borrow, send and release, all in the task that a disconnect cancels."""
-        if self.body_iterator is not self._no_body:  # FastAPI replaces it to answer HEAD
-            await super().stream_response(send)
-            return
+        held = self._held
+        if not self._has_borrowed:
+            held.conn = await held.block.__aenter__()
         async with AsyncExitStack() as borrowed:
-            conn = await borrowed.enter_async_context(self._block)
-            self.body_iterator = chunks = self._generate(conn)
+            borrowed.push_async_exit(held.block)
+            self.body_iterator = chunks = self._generate(held.conn)
             if isinstance(chunks, AsyncGenerator):
                 borrowed.push_async_callback(chunks.aclose)
 
-            async def release_before_the_end(message: Message) -> None:
-                # After the end, the server reports a disconnect, which would cancel the commit.
+            async def send_or_release(message: Message) -> None:
                 if message.get("more_body") is False:
+                    # After the end, the server reports a disconnect, which would cancel the commit.
                     await borrowed.aclose()
-                await send(message)
+                    await send(message)
+                else:
+                    await self._send_in_time(send, message)
+                self._has_started = True
 
-            await super().stream_response(release_before_the_end)
+            try:
+                await super().stream_response(send_or_release)
+            except Exception as error:
+                for layer in self._request.outer:
+                    layer.stream_error = error if self._has_started else None
+                raise
+
+    async def _send_in_time(self, send: Send, message: Message) -> None:
+        body = message.get("body", b"")
+        for start in range(0, len(body) or 1, _PIECE):
+            piece = {**message, "body": body[start : start + _PIECE]} if body else message
+            try:
+                async with asyncio.timeout(self._send_timeout):
+                    await send(piece)
+            except TimeoutError as error:
+                error.add_note(f"the client of {self._request} has stopped reading (send_timeout)")
+                raise

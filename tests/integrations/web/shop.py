@@ -2,6 +2,7 @@
 
 import sqlite3
 
+import aiosqlite
 import asyncpg
 
 INTEGRITY_ERRORS = (asyncpg.IntegrityConstraintViolationError, sqlite3.IntegrityError)
@@ -22,7 +23,19 @@ def insert(order, customer=1):
 async def scalar(conn, sql):
     if isinstance(conn, asyncpg.Connection):
         return await conn.fetchval(sql)
-    return (await conn.execute_fetchall(sql))[0][0]
+    if isinstance(conn, aiosqlite.Connection):
+        return (await conn.execute_fetchall(sql))[0][0]
+    async with conn.cursor() as cursor:
+        await cursor.execute(sql)
+        return (await cursor.fetchone())[0]
+
+
+async def run(conn, sql):
+    if hasattr(conn, "execute"):
+        await conn.execute(sql)
+    else:
+        async with conn.cursor() as cursor:
+            await cursor.execute(sql)
 
 
 async def saved(pool):

@@ -11,7 +11,7 @@ from aiohttp import test_utils, web
 import asyncpool
 from asyncpool.integrations.aiohttp import POOL, connection, setup, transaction
 from asyncpool.testing import rollback
-from tests.integrations.web.shop import INTEGRITY_ERRORS, NOBODY, insert, saved, scalar
+from tests.integrations.web.shop import INTEGRITY_ERRORS, NOBODY, insert, run, saved, scalar
 from tests.rig import eventually
 
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
@@ -244,3 +244,127 @@ async def test_forgetting_setup_is_named(caplog):
     async with serving(app) as client:
         assert (await get(client, "/"))[0] == 500
     assert "setup(app, pool)" in caplog.text
+
+
+async def test_a_file_response_commits_only_if_it_has_its_file(pool):
+    async def write(request):
+        n, customer, name = request.match_info["tail"].split("/")
+        await (await transaction(request)).execute(insert(n, customer))
+        return web.FileResponse(__file__ if name == "file" else "/no/such/file")
+
+    async with serving(app_with(pool, write)) as client:
+        paths = ["/1/1/file", "/2/1/missing", f"/3/{NOBODY}/file"]
+        assert [(await get(client, path))[0] for path in paths] == [200, 404, 500]
+        assert (await saved(pool), pool.stats().in_use) == ([1], 0)
+
+
+@on_sqlite
+@pytest.mark.parametrize("status", [504, 200])
+async def test_a_handler_that_middleware_times_out_commits_nothing(pool, status):
+    @web.middleware
+    async def give_up(request, handler):
+        assert request.match_info.handler is write
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as timeouts["request"]:
+                await handler(request)
+        return web.Response(status=status)
+
+    async def write(request):
+        await (await transaction(request)).execute(insert(1))
+        timeouts["request"].reschedule(0)
+        await asyncio.Event().wait()
+
+    timeouts = {}
+    async with serving(app_with(pool, write, middlewares=[give_up])) as client:
+        assert (await get(client, "/"))[0] == status
+        assert await saved(pool) == []
+
+
+@on_postgres
+@pytest.mark.parametrize("writer", ["transaction", "connection", "pool"])
+async def test_no_503_follows_a_commit(url, pool, writer):
+    async def write(request):
+        borrow = {"transaction": transaction, "connection": connection}.get(writer)
+        await (await borrow(request) if borrow else pool).execute(insert(1))
+        await busy.fetch("select 1")
+
+    app = app_with(pool, write)
+    app.router.add_post("/", write)
+    async with asyncpool.create_pool(url, max_size=1) as busy, busy.acquire():
+        busy.reconfigure(acquire_timeout=0)
+        async with serving(app) as client, client.post("/") as answer:
+            outcome = answer.status, await saved(pool)
+    assert outcome == ((503, []) if writer == "transaction" else (500, [1]))
+
+
+async def test_a_transaction_after_a_lookup_on_every_driver(tenants):
+    pool, name, query = tenants
+
+    async def use(request):
+        tenant = await scalar(await connection(request), "select tenant from api_keys")
+        conn = await transaction(request, settings={name: tenant})
+        await run(conn, "update api_keys set uses = uses + 1")
+        return web.Response(text=str(await scalar(conn, query)), status=int(request.path[1:]))
+
+    async with serving(app_with(pool, use)) as client:
+        assert [await get(client, path) for path in ("/200", "/409")] == [(200, "7"), (409, "7")]
+        assert await pool.fetchval("select uses from api_keys") == 1
+
+
+@on_postgres
+async def test_a_transaction_cannot_begin_inside_the_handlers_own(pool, caplog):
+    async def write(request):
+        await (await connection(request)).execute(f"begin; {insert(1)}")
+        await transaction(request)
+
+    async with serving(app_with(pool, write)) as client:
+        assert ((await get(client, "/"))[0], await saved(pool)) == (500, [])
+    assert "a transaction of its own" in caplog.text
+
+
+@on_sqlite
+@pytest.mark.parametrize("owner", [0, 1])
+@pytest.mark.parametrize("fails", ["never", "at start-up", "at clean-up"])
+async def test_the_pool_outlives_all_sub_apps(pool, owner, fails):
+    async def use(app):
+        seen.append(await saved(pool))
+        if fails == "at start-up":
+            raise ZeroDivisionError
+        yield
+        seen.append(await saved(pool))
+        if fails == "at clean-up":
+            raise ZeroDivisionError
+
+    apps, seen = [web.Application() for _ in range(3)], []
+    setup(apps[owner], pool)
+    apps[2].cleanup_ctx.append(use)
+    apps[1].add_subapp("/sub", apps[2])
+    apps[0].add_subapp("/sub", apps[1])
+    runner = web.AppRunner(apps[0])
+    for step in (runner.setup, runner.cleanup):
+        with contextlib.suppress(ZeroDivisionError):
+            await step()
+    assert seen == ([[]] if fails == "at start-up" else [[], []])
+    # After a failed start, aiohttp cleans up no sub-app.
+    assert pool.is_open == (owner == 1 and fails == "at start-up")
+    await pool.close()
+
+
+@on_sqlite
+async def test_a_client_that_stops_reading_is_dropped_only_if_it_holds_a_connection(pool):
+    async def stream(request):
+        response = web.StreamResponse()
+        with contextlib.suppress(ConnectionError):
+            async with pool.acquire() if request.path == "/db" else contextlib.nullcontext():
+                await response.prepare(request)
+                while True:
+                    await response.write(b"x" * 1_000_000)
+        ended.append(request.path)
+        return response
+
+    app, ended = web.Application(), []
+    setup(app, pool, send_timeout=0.1)
+    app.router.add_get("/{tail}", stream)
+    async with serving(app) as client, client.get("/plain"), client.get("/db"):
+        await eventually(lambda: ended)
+        assert (ended, pool.stats().in_use) == (["/db"], 0)

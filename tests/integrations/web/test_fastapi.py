@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import inspect
+import re
+import traceback
 from typing import Annotated, Any
 
 import anyio.from_thread
+import fastapi
 import httpx
 import pytest
 from fastapi import (
@@ -20,7 +23,7 @@ from fastapi import (
     WebSocket,
 )
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import FileResponse, JSONResponse, RedirectResponse, StreamingResponse
 from fastapi.testclient import TestClient
 
 import asyncpool
@@ -32,12 +35,19 @@ from asyncpool.integrations.fastapi import (
     transaction,
 )
 from asyncpool.testing import rollback
-from tests.integrations.web.shop import INTEGRITY_ERRORS, NOBODY, insert, saved, scalar
+from tests.integrations.web.shop import INTEGRITY_ERRORS, NOBODY, insert, run, saved, scalar
 from tests.rig import eventually
 
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 TENANT = "select coalesce(current_setting('app.tenant', true), '')"
+FASTAPI = tuple(map(int, fastapi.__version__.split(".")[:2]))
+
+
+def exits_before_response(dependency):
+    if (0, 118) <= FASTAPI < (0, 121):
+        pytest.skip("this FastAPI has no such dependencies")
+    return Depends(dependency, **({"scope": "function"} if FASTAPI >= (0, 121) else {}))
 
 
 @pytest.fixture
@@ -112,7 +122,7 @@ async def test_an_error_that_a_dependency_swallows_commits_nothing(app, pool):
     @app.post("/")
     async def write(
         conn: Annotated[Any, transaction(pool)],
-        _: Annotated[Any, Depends(swallow, scope="function")],
+        _: Annotated[Any, exits_before_response(swallow)],
     ):
         await conn.execute(insert(1))
         raise ZeroDivisionError
@@ -241,6 +251,7 @@ async def test_streams_and_background_tasks_do_not_pin_the_connection(app, pool)
         assert await saved(pool) == [1]
 
 
+@pytest.mark.skipif(FASTAPI < (0, 134), reason="handlers cannot yield")
 async def test_a_handler_that_yields_sends_no_success_for_a_write_it_cannot_make(app, pool):
     @app.post("/write")
     async def write(conn: Annotated[Any, transaction(pool)]):
@@ -279,11 +290,13 @@ async def test_a_pooled_stream_borrows_after_the_request_and_before_the_headers(
 
     pool.reconfigure(max_size=1)
     async with serving(app, raises=True) as client:
-        assert (await client.post("/export")).text == "POST /export test_fastapi.py 1"
+        assert (await client.post("/export")).text == "POST /export request_lease.py 1"
+        assert (await client.get("/export")).text == "GET /export test_fastapi.py 1"
         async with pool.acquire():
             pool.reconfigure(acquire_timeout=0)
             assert (await client.get("/export")).status_code == 503
-            assert (await client.head("/export")).status_code == 200
+            # FastAPI either answers HEAD without the body, or does not allow it.
+            assert (await client.head("/export")).status_code in (200, 405)
     with pytest.raises(asyncpool.ConfigError, match="takes a function"):
         PooledStream(pool, rows(None))
 
@@ -476,3 +489,243 @@ async def test_health(app, pool, caplog):
         pool.suspend()
         assert await health() == (503, {"status": "suspended"})
     assert "max_size 2" in caplog.text
+
+
+@pytest.mark.parametrize("how", ["dependency", "no file", "no file, as a page", "bad body"])
+@pytest.mark.parametrize("apologises", [False, True])
+async def test_an_error_after_the_handler_rolls_back(app, pool, tmp_path, how, apologises):
+    async def fail_on_exit():
+        yield
+        raise RuntimeError
+
+    async def write(conn: Annotated[Any, transaction(pool)]) -> int:
+        await conn.execute(insert(1))
+        return {"dependency": 1, "bad body": "x"}.get(how) or FileResponse(tmp_path / "missing")
+
+    if apologises:
+        page = FileResponse(__file__) if "page" in how else RedirectResponse("/sorry", 303)
+        for kind in (RuntimeError, fastapi.exceptions.ResponseValidationError):
+            app.add_exception_handler(kind, lambda *_: page)
+    first = [exits_before_response(fail_on_exit)] if how == "dependency" else []
+    app.post("/", dependencies=first)(write)
+    async with serving(app) as client:
+        assert (await client.post("/")).status_code == (page.status_code if apologises else 500)
+        assert await saved(pool) == []
+
+
+async def test_a_dependency_may_write_as_it_exits(app, pool):
+    async def audit(conn: Annotated[Any, transaction(pool)]):
+        yield
+        await conn.execute(insert(1))
+
+    app.post("/", dependencies=[exits_before_response(audit)])(lambda: None)
+    async with serving(app, raises=True) as client:
+        await client.post("/")
+        assert await saved(pool) == [1]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+async def test_a_failed_commit_reaches_the_apps_exception_handlers(app, pool, streams):
+    @app.post("/")
+    async def write(tasks: BackgroundTasks, conn: Annotated[Any, transaction(pool)]):
+        await conn.execute(insert(1, NOBODY))
+        tasks.add_task(pytest.fail, "the order was not saved")
+        return StreamingResponse(iter("ok")) if streams else None
+
+    for kind in INTEGRITY_ERRORS:
+        app.add_exception_handler(kind, lambda *_: JSONResponse({}, 409))
+    async with serving(app, raises=True) as client:
+        assert (await client.post("/")).status_code == 409
+
+
+@pytest.mark.parametrize("prefix", ["", "/sub"])
+async def test_a_handler_that_outlasts_a_504_commits_nothing(app, pool, prefix):
+    sub_app, has_written, has_answered = FastAPI(), asyncio.Event(), asyncio.Event()
+    app.mount("/sub", sub_app)
+
+    @app.middleware("http")
+    async def give_up(request, call_next):
+        waiting = asyncio.create_task(call_next(request))
+        await has_written.wait()
+        waiting.cancel()
+        tasks = BackgroundTasks()
+        tasks.add_task(asyncio.get_running_loop().call_soon_threadsafe, has_answered.set)
+        return JSONResponse({}, 504, background=tasks)
+
+    @app.post("/")
+    @sub_app.post("/")
+    async def write(tasks: BackgroundTasks, conn: Annotated[Any, transaction(pool)]):
+        await conn.execute(insert(1))
+        tasks.add_task(pytest.fail, "the order was not saved")
+        has_written.set()
+        await has_answered.wait()
+
+    async with serving(app, raises=True) as client:
+        assert (await client.post(f"{prefix}/")).status_code == 504
+        assert await saved(pool) == []
+
+
+@on_sqlite
+async def test_middleware_may_retry_and_borrow_afterwards(app, pool):
+    def retrying(app):
+        async def retry(scope, receive, send):
+            await app(scope, receive, asyncio.Queue().put)
+            await app(scope, receive, send)
+
+        return retry
+
+    app.add_middleware(retrying)
+
+    @app.middleware("http")
+    async def audit(request, call_next):
+        response = await call_next(request)
+        await pool.execute(insert(3))
+        return response
+
+    @app.post("/")
+    async def write(conn: Annotated[Any, transaction(pool)]):
+        order = orders.pop()
+        await conn.execute(insert(order))
+        return JSONResponse({}, 409 if orders else 200)
+
+    orders = [2, 1]
+    pool.reconfigure(max_size=1)
+    async with serving(app, raises=True) as client:
+        assert (await client.post("/")).status_code == 200
+        assert await saved(pool) == [2, 3]
+
+
+@pytest.mark.parametrize("writer", ["transaction", "connection", "pool"])
+@pytest.mark.parametrize("refused", ["middleware", "stream", "handler"])
+async def test_no_503_follows_a_commit(url, pool, writer, refused):
+    busy = asyncpool.create_pool(url, max_size=1)
+    app = FastAPI(lifespan=lifespan(pool, busy))
+    dependency = {"transaction": transaction(pool), "connection": connection(pool)}.get(writer)
+
+    @app.middleware("http")
+    async def borrow_afterwards(request, call_next):
+        response = await call_next(request)
+        if refused == "middleware":
+            await busy.fetch("select 1")
+        return response
+
+    @app.post("/")
+    async def write(conn: Annotated[Any, dependency or Depends(lambda: pool)]):
+        await conn.execute(insert(1))
+        if writer == "connection" and url.startswith("sqlite"):
+            await conn.commit()
+        if refused == "handler":
+            await busy.fetch("select 1")
+        return PooledStream(busy, pytest.fail) if refused == "stream" else None
+
+    async with serving(app) as client, busy.acquire():
+        busy.reconfigure(acquire_timeout=0)
+        answer = await client.post("/")
+        can_roll_back = writer == "transaction" and refused != "middleware"
+        outcome = answer.status_code, answer.headers.get("retry-after"), await saved(pool)
+        assert outcome == ((503, "1", []) if can_roll_back else (500, None, [1]))
+
+
+async def test_a_stream_after_a_write_is_not_overtaken_and_blocks_no_writer(app, pool):
+    async def rows(conn):
+        assert not others["waiting"].done()
+        others["waiting"].cancel()
+        await pool.release(others["holding"])
+        yield str(await scalar(conn, "select count(*) from orders"))
+        await pool.execute(insert(2))
+
+    @app.post("/")
+    async def write(conn: Annotated[Any, transaction(pool)]):
+        await conn.execute(insert(1))
+        others.update(holding=await pool.acquire(), waiting=asyncio.ensure_future(pool.acquire()))
+        await eventually(lambda: pool.stats().waiting)
+        return PooledStream(pool, rows)
+
+    others = {}
+    async with serving(app, raises=True) as client:
+        assert (await client.post("/")).text == "1"
+        assert await saved(pool) == [1, 2]
+        assert pool.stats().in_use == 0
+
+
+@on_sqlite
+@pytest.mark.parametrize("has_middleware", [False, True])
+async def test_a_client_that_stops_reading_loses_its_stream(app, pool, has_middleware):
+    async def rows(conn):
+        for _ in range(10):
+            yield "x" * 100_000
+
+    async def send(message):
+        if message.get("body"):
+            await eventually(lambda: pool.stats().in_use == 0)
+        sent.append(message)
+
+    app.get("/")(lambda: PooledStream(pool, rows, send_timeout=0.05))
+    if has_middleware:
+        app.middleware("http")(lambda request, call_next: call_next(request))
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": [], "query_string": b""}
+    sent = []
+    async with serving(app):
+        with pytest.raises((TimeoutError, ExceptionGroup)) as raised:
+            await app(scope, asyncio.Event().wait, send)
+        assert "stopped reading" in "".join(traceback.format_exception(raised.value))
+        assert pool.stats().in_use == 0
+    assert all(message["more_body"] for message in sent[1:])  # it must not look complete
+    assert inspect.signature(PooledStream).parameters["send_timeout"].default == 20
+
+
+@pytest.mark.parametrize("borrows", [False, True])
+async def test_a_stream_cannot_write(app, pool, borrows):
+    async def rows(conn):
+        yield await conn.execute(insert(1))
+
+    app.get("/", dependencies=[transaction(pool)] * borrows)(lambda: PooledStream(pool, rows))
+    async with serving(app, raises=True) as client:
+        with pytest.raises(Exception) as raised:
+            await client.get("/")
+        assert re.search("(?i)read-?only", "".join(traceback.format_exception(raised.value)))
+        assert (await saved(pool), pool.stats().in_use) == ([], 0)
+
+
+async def test_settings_from_a_lookup_on_every_driver(tenants):
+    pool, name, query = tenants
+    app = FastAPI(lifespan=lifespan(pool))
+
+    async def tenant(conn: Annotated[Any, connection(pool)]):
+        return {name: await scalar(conn, "select tenant from api_keys")}
+
+    @app.post("/{status}", dependencies=[transaction(pool, settings=Depends(tenant))])
+    async def use(status: int, conn: Annotated[Any, transaction(pool, settings=Depends(tenant))]):
+        await run(conn, "update api_keys set uses = uses + 1")
+        return JSONResponse(int(await scalar(conn, query)), status)
+
+    async with serving(app, raises=True) as client:
+        assert [(await client.post(f"/{status}")).json() for status in (200, 409)] == [7, 7]
+        assert await pool.fetchval("select uses from api_keys") == 1
+
+
+@on_sqlite
+async def test_a_router_that_is_included_twice(app, pool):
+    router = APIRouter()
+
+    async def read(conn: Annotated[Any, connection(pool)]):
+        return [pool.holders()[0].label, conn.in_transaction]
+
+    @router.get("/{id}")
+    async def show(seen: Annotated[Any, Depends(read)]):
+        return seen
+
+    app.include_router(router, prefix="/a", dependencies=[Depends(read), transaction(pool)])
+    app.include_router(router, prefix="/b")
+    async with serving(app, raises=True) as client:
+        assert (await client.get("/a/1")).json() == ["GET /a/{id}", True]
+        assert (await client.get("/b/1")).json() == ["GET /b/{id}", False]
+
+
+@on_sqlite
+async def test_forgetting_the_lifespan_is_named(pool):
+    app = FastAPI()
+    app.get("/", dependencies=[transaction(pool)])(lambda: None)
+    async with pool, serving(app, raises=True) as client:
+        with pytest.raises(asyncpool.ConfigError, match=r"lifespan\(pool\)"):
+            await client.get("/")

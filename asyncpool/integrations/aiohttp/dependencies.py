@@ -1,0 +1,64 @@
+"""`connection` and `transaction`."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Mapping
+from sys import _getframe
+from typing import Any, TypedDict, Unpack, overload
+
+from aiohttp import web
+
+from asyncpool import ConfigError, Pool
+from asyncpool.base.connector import Conn
+from asyncpool.integrations.aiohttp.application import POOL
+from asyncpool.integrations.aiohttp.middleware import LEASES
+from asyncpool.integrations.request_lease import Mode
+
+
+@overload
+async def connection(request: web.Request) -> Any: ...
+@overload
+async def connection(request: web.Request, key: web.AppKey[Pool[Conn]]) -> Conn: ...
+async def connection(request: web.Request, key: web.AppKey[Pool[Any]] = POOL) -> Any:
+    """The request's connection, released before the response starts."""
+    return await _borrow(request, key, None)
+
+
+class _Options(TypedDict, total=False):
+    readonly: bool
+    isolation: str | None
+    settings: Mapping[str, Any] | None
+
+
+@overload
+async def transaction(request: web.Request, **options: Unpack[_Options]) -> Any: ...
+@overload
+async def transaction(
+    request: web.Request, key: web.AppKey[Pool[Conn]], **options: Unpack[_Options]
+) -> Conn: ...
+async def transaction(
+    request: web.Request,
+    key: web.AppKey[Pool[Any]] = POOL,
+    *,
+    readonly: bool = False,
+    isolation: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Any:
+    """The request's connection, from now on in a transaction.
+
+    It commits before a response with a status below 400 starts, and otherwise rolls back.
+    """
+    return await _borrow(request, key, Mode.of(readonly, isolation, settings))
+
+
+def _borrow(
+    request: web.Request, key: web.AppKey[Pool[Conn]], mode: Mode | None
+) -> Awaitable[Conn]:
+    try:
+        leases = request[LEASES]
+        pool = request.app.get(key) or request.config_dict[key]  # the second is slower
+    except KeyError:
+        raise ConfigError(
+            f"there is no pool under {key!r}: call setup(app, pool), with that key"
+        ) from None
+    return leases.get(pool, mode, _getframe(2))  # the user's line, for `Pool.holders`
