@@ -57,3 +57,12 @@ def has_input(fileno: int) -> bool:
     poller = select.poll()
     poller.register(fileno, select.POLLIN)
     return bool(poller.poll(0))
+
+
+def has_hung_up(fileno: int) -> bool:
+    """Tell whether the peer has closed a socket, even behind unread input. Only Linux can."""
+    if not hasattr(select, "POLLRDHUP"):
+        return False
+    poller = select.poll()
+    poller.register(fileno, select.POLLRDHUP)
+    return bool(poller.poll(0))

@@ -3,244 +3,249 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import psycopg
-from psycopg.rows import TupleRow, tuple_row
+from psycopg.rows import AsyncRowFactory, TupleRow, tuple_row
 
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault, SqlConnector
+from asyncpool.base.connector import Fault
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers import postgres
-from asyncpool.drivers.failover import Demoted, Failover
+from asyncpool.drivers.postgres.connector import PostgresConnector
+from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Effects, Plans
+from asyncpool.drivers.psycopg import private
 from asyncpool.drivers.psycopg.connect import ConnectionFactory
 from asyncpool.drivers.psycopg.handle import PROXIES, ConnectionReleased
-from asyncpool.drivers.psycopg.link import ABORTED, BROKEN, IDLE, IN_TRANSACTION
-from asyncpool.drivers.psycopg.session import AsyncConnection, Session
-from asyncpool.drivers.sockets import has_input
+from asyncpool.drivers.psycopg.session import PooledConnection, Session
+from asyncpool.drivers.psycopg.waiter import ABORTED, BROKEN, IDLE, IN_TRANSACTION
+from asyncpool.drivers.sockets import has_hung_up, has_input
 
-_AUDIT = f"{postgres.WRITES_QUERY}; ROLLBACK; "
+Connection = psycopg.AsyncConnection[TupleRow]
+
+_logger = logging.getLogger("asyncpool")
+
+# A write to a foreign table gives the transaction no id, and shows only as a lock. Asking for that
+# costs more than the rest of a reset, so it is done only where there are such tables.
+_FOREIGN_TABLES = "SELECT FROM pg_catalog.pg_foreign_table"
+_WRITES_WITH_FOREIGN_TABLES = (
+    f"{postgres.WRITES_QUERY} UNION ALL {_FOREIGN_TABLES} WHERE ftrelid IN ("
+    "SELECT relation FROM pg_catalog.pg_lock_status() "
+    "WHERE pid = pg_catalog.pg_backend_pid() AND mode = 'RowExclusiveLock')"
+)
 
 
-class PsycopgConnector(SqlConnector[psycopg.AsyncConnection[TupleRow]]):
-    """PostgreSQL through psycopg 3. `connect_args` are those of `AsyncConnection.connect`."""
+class PsycopgConnector(PostgresConnector[Connection, Session]):
+    """PostgreSQL through psycopg 3. `connect_args` are those of `connection_class.connect`."""
 
     proxies = PROXIES
     released_error = ConnectionReleased
 
-    def __init__(self, url: object) -> None:
-        self._factory = ConnectionFactory(url, connection_class=AsyncConnection)
+    def __init__(
+        self, url: object, *, connection_class: type[private.Connection] = psycopg.AsyncConnection
+    ) -> None:
+        super().__init__()
+        self._factory = ConnectionFactory(url, connection_class=connection_class)
         self.pool_options = self._factory.pool_options
-        self._sessions: set[Session] = set()
-        self._failover = Failover()
         self._host_count = 1
+        self._effects = Effects()
 
-    def configure(self, config: Config) -> None:
-        postgres.check_options(config)
-        given = config.connect_args
-        self._keywords(config, given if isinstance(given, Mapping) else {})
-        super().configure(config)
-
-    def _keywords(self, config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
-        keywords = dict(given)
+    def _connect_arguments(
+        self, config: Config, given: Mapping[str, Any], *, transaction_mode: bool
+    ) -> Mapping[str, Any]:
         self._host_count = self._factory.host_count(given)
-        threshold = self._factory.prepare_threshold
-        if config.pgbouncer and keywords.setdefault("prepare_threshold", threshold) is not None:
+        if not transaction_mode:
+            return given
+        threshold = given.get("prepare_threshold", self._factory.prepare_threshold)
+        if threshold is not None and config.pgbouncer:
             raise ConfigError(
                 "prepare_threshold must be None with pgbouncer=True, as a prepared statement "
                 "stays behind in one server session"
             )
-        return keywords
+        return {**given, "prepare_threshold": threshold}
 
     def host_count(self) -> int:
         return self._host_count
 
-    async def connect(self, **arguments: Any) -> Any:
-        config = self.config
-        arguments = self._keywords(config, arguments)
-        conn: Any = await self._factory.connect(arguments, config.connect_timeout)
-        session = conn.session
-        session.link.patience = config.cleanup_timeout
-        try:
-            if config.settings:
-                await session.run(postgres.settings_statement(config.settings))
-        except BaseException:
-            session.link.drop()
-            raise
-        self._sessions.add(session)
-        if config.init is not None:
-            session.record_statements()
-        return conn
+    async def _open(self, arguments: Mapping[str, Any]) -> Connection:
+        conn = await self._factory.connect(arguments, self.config.connect_timeout)
+        return Session(conn, self.config.cleanup_timeout).conn
 
-    async def set_baseline(self, conn: Any) -> None:
-        session: Session = conn.session
-        config = self.config
+    def _session(self, conn: Connection) -> Session:
+        return cast(PooledConnection, conn).session
+
+    async def set_baseline(self, conn: Connection) -> None:
+        session = self._session(conn)
         await conn.commit()  # psycopg begins a transaction unasked, which would take init with it
-        if config.pgbouncer:
-            session.mark_baseline(postgres.Baseline(0, {}))
-        else:
-            texts = None if config.init is None else session.init_texts
-            session.mark_baseline(await postgres.survey(session.fetch, config.settings, texts))
-        session.born_writable = not session.is_read_only
-        session.write_access = self._failover.watch(is_writable=session.born_writable)
+        await super().set_baseline(conn)
+        if session.is_own_postgres_session:
+            session.statements.plans = await Plans.start(self._effects, session.fetch)
+        if session.other_server is None:
+            with contextlib.suppress(psycopg.errors.InsufficientPrivilege):
+                if await session.fetch(f"{_FOREIGN_TABLES} LIMIT 1"):
+                    session.writes_query = _WRITES_WITH_FOREIGN_TABLES
+        session.mark_baseline()
 
-    async def close(self, conn: Any) -> None:
+    async def close(self, conn: Connection) -> None:
         try:
-            await conn._try_cancel()  # or the server would run on with it
+            await self._session(conn).conn.stop_statement()  # or the server would run on with it
+            await conn.close()
         finally:
             self.abort(conn)
 
-    def abort(self, conn: Any) -> None:
-        self._sessions.discard(conn.session)
-        conn.session.link.drop()
+    async def ping(self, conn: Connection) -> None:
+        self._session(conn).raise_if_closed()
+        await super().ping(conn)
 
-    async def ping(self, conn: Any) -> None:
-        if error := conn.session.last_words():
-            raise error
-        await conn.session.run(self.config.ping_query or "SELECT 1")
-        self._check_write_access(conn.session)
+    def is_closed(self, conn: Connection) -> bool:
+        return conn.closed or has_hung_up(conn.fileno())
 
-    def needs_ping(self, conn: Any) -> bool:
-        session: Session = conn.session
-        return bool(conn.closed or session.last_words()) or has_input(session.link.fileno)
+    def needs_ping(self, conn: Connection) -> bool:
+        return bool(conn.closed or self._session(conn).fatal_error()) or has_input(conn.fileno())
 
-    def try_reset(self, conn: Any, whole_session: bool) -> bool:
-        session: Session = conn.session
-        if whole_session or conn.pgconn.transaction_status != IDLE or not session.is_at_rest:
+    def _resets_session(self, session: Session) -> bool:
+        return self.config.reset == "session" and session.is_own_postgres_session
+
+    def try_reset(self, conn: Connection, whole_session: bool) -> bool:
+        session = self._session(conn)
+        if whole_session and session.pooler != "transaction":
             return False
-        if conn._num_transactions or conn._tpc or session.last_words():
+        if conn.pgconn.transaction_status != IDLE or session.is_busy or session.fatal_error():
             return False
-        if session.is_altered:
-            session.restore_client()
+        self._end_lease(session)
         return True
 
-    def in_transaction(self, conn: Any) -> bool:
-        status = conn.pgconn.transaction_status
-        return bool(conn.session.link.had_work if status == BROKEN else status != IDLE)
+    def _end_lease(self, session: Session) -> None:
+        session.statements.end_lease()
+        if session.is_altered and session.restore_client() > 0:
+            message = "%s: a connection was released with a notify handler, which has been removed"
+            _logger.warning(message, self.config.name)
 
-    async def has_uncommitted_writes(self, conn: Any) -> bool:
-        session: Session = conn.session
-        if session.blocks:  # ending those will roll back, so ask first if that can be done
-            can_ask = conn.pgconn.transaction_status == IN_TRANSACTION and not conn._pipeline
-            return not can_ask or bool(await session.fetch(postgres.WRITES_QUERY))
-        if not session.is_at_rest:
+    def in_transaction(self, conn: Connection) -> bool:
+        status = conn.pgconn.transaction_status
+        return self._session(conn).may_have_written if status == BROKEN else status != IDLE
+
+    async def has_uncommitted_writes(self, conn: Connection) -> bool:
+        session = self._session(conn)
+        if session.blocks:  # ending those will roll back, so ask first
+            return await session.has_written()
+        if session.is_busy:
             try:
                 async with asyncio.timeout(self.config.cleanup_timeout / 2):
-                    await session.come_to_rest()
+                    await session.end_operations()
             except TimeoutError:  # an abandoned stream can have many rows on their way
-                return session.link.had_work
+                return session.may_have_written
         status = conn.pgconn.transaction_status
         if status != IN_TRANSACTION:
             # An aborted transaction answers no questions, but may have failed at its first step.
-            return bool(status == ABORTED and session.link.had_work)
-        if session.is_altered:
-            session.restore_client()
-        if self.config.reset == "session":
-            results = await session.reset(_AUDIT.encode())
-            session.is_reset = True
-        else:
-            results = await session.run(_AUDIT)
+            return status == ABORTED and session.may_have_written
+        if session.statements.has_work:
+            return True
+        results = await self._roll_back(session, after=f"{session.writes_query}; ")
         return bool(results[0].ntuples)
 
-    async def rollback(self, conn: Any) -> None:
-        session: Session = conn.session
-        if not session.is_at_rest:
-            await session.come_to_rest()
-        if error := session.last_words():
-            raise error
-        conn._num_transactions, conn._tpc, conn._pipeline = 0, None, None
-        if session.is_altered:
-            session.restore_client()
+    async def rollback(self, conn: Connection) -> None:
+        session = self._session(conn)
+        if session.is_busy:
+            await session.end_operations()
+        session.raise_if_closed()
         if conn.pgconn.transaction_status != IDLE:
-            await session.run("ROLLBACK")
+            await self._roll_back(session)
+        else:
+            self._end_lease(session)
 
-    async def reset(self, conn: Any) -> None:
-        session: Session = conn.session
-        is_reset, session.is_reset = session.is_reset, False
-        if not is_reset:
+    async def _roll_back(self, session: Session, after: str = "") -> list[psycopg.pq.abc.PGresult]:
+        """The reset goes in the same message, which is sent even if the loop then stops."""
+        self._end_lease(session)
+        if self._resets_session(session):
+            return await session.reset(f"{after}ROLLBACK; ")
+        session.statements.note(Effect.END)
+        return await session.run(f"{after}ROLLBACK")
+
+    async def _reset_to_baseline(self, conn: Connection) -> None:
+        session = self._session(conn)
+        if not session.is_reset:
             await session.reset()
-        if error := session.last_words():
-            raise error
-        self._check_write_access(session)
+        session.is_reset = False
+        session.raise_if_closed()
 
-    def _check_write_access(self, session: Session) -> None:
-        refused, session.refused_write = session.refused_write, False
-        if (session.born_writable or refused) and session.is_read_only:
-            raise Demoted("the server has turned read-only")
-
-    def classify(self, conn: Any, error: BaseException) -> Fault:
-        session: Session = conn.session
-        if isinstance(error, Demoted):
-            return Fault.FAILOVER
-        if conn.closed or error is session.last_words():
+    def classify(self, conn: Connection, error: BaseException) -> Fault:
+        session = self._session(conn)
+        if conn.closed or error is session.fatal_error():
             return Fault.DEAD
-        if not isinstance(error, psycopg.Error):
-            return Fault.NONE
-        if error.sqlstate == postgres.UNKNOWN_PREPARED_STATEMENT:
-            session.forget_statements()
-        elif error.diag.source_function == "RevalidateCachedQuery":  # a table has changed shape
-            for sibling in self._sessions:
-                sibling.forget_statements()
-        elif (
-            error.sqlstate == postgres.READ_ONLY_TRANSACTION
-            and session.is_read_only
-            and (session.write_access.note_refused_write())
-        ):
-            # The borrower may have asked for this. A clean session will tell.
-            session.refused_write = True
-            return Fault.SUSPECT
-        return Fault.NONE
+        if isinstance(error, psycopg.Error):
+            if error.sqlstate == postgres.UNKNOWN_PREPARED_STATEMENT:
+                session.clear_statement_cache()
+            elif error.diag.source_function == "RevalidateCachedQuery":  # a table has changed shape
+                for sibling in self._sessions:
+                    sibling.statements.expire()
+        return super().classify(conn, error)
 
     async def begin(
-        self, conn: Any, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
+        self,
+        conn: Connection,
+        readonly: bool,
+        isolation: str | None,
+        settings: Mapping[str, Any] | None,
     ) -> None:
-        session: Session = conn.session
+        session = self._session(conn)
         sql, values = postgres.local_settings(settings) if settings else ("", [])
         if conn.pgconn.transaction_status != IDLE:
-            await conn.commit()  # what the setup hook began
-        opening = conn._get_tx_start_command().decode()
+            await conn.commit()  # what the setup hook, or the borrower, began
+        opening = private.begin_statement(conn)
         if readonly or isolation:
             opening += f"; SET TRANSACTION {postgres.transaction_modes(readonly, isolation)}"
+        plans = session.statements.plans
+        if settings and plans is not None and plans.begin(postgres.setting_texts(settings)):
+            opening += f"; {DISCARD_PLANS}"
         await session.run(opening)
         if settings:
             await session.run(sql, values)
 
-    async def commit(self, conn: Any) -> None:
+    async def commit(self, conn: Connection) -> None:
         await conn.commit()
 
-    async def _statement(self, conn: Any, sql: str, args: Sequence[Any], rows: Any = None) -> Any:
+    async def _statement(
+        self,
+        conn: Connection,
+        sql: Any,
+        args: Sequence[Any],
+        rows: AsyncRowFactory[Any] | None = None,
+    ) -> psycopg.AsyncCursor[Any]:
         """Run and commit a statement, and return its cursor."""
-        cursor = conn.cursor(row_factory=rows)
-        was_autocommit = conn._autocommit
+        cursor = conn.cursor(row_factory=rows or conn.row_factory)
+        was_autocommit = conn.autocommit
         # BEGIN and COMMIT would be two round trips for nothing, unless BEGIN carries a mode.
-        conn._autocommit |= conn._get_tx_start_command() == b"BEGIN"
+        private.set_autocommit(conn, was_autocommit or private.begin_statement(conn) == "BEGIN")
         try:
             by_name = len(args) == 1 and isinstance(args[0], Mapping)
             await cursor.execute(sql, args[0] if by_name else args or None)
         finally:
-            conn._autocommit = was_autocommit
+            private.set_autocommit(conn, was_autocommit)
         if conn.pgconn.transaction_status != IDLE:
             await conn.commit()
         return cursor
 
-    async def execute(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
+    async def execute(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
         return (await self._statement(conn, sql, args)).rowcount
 
-    async def executemany(self, conn: Any, sql: str, rows: Iterable[Any]) -> None:
+    async def executemany(self, conn: Connection, sql: str, rows: Iterable[Any]) -> None:
         await self.begin(conn, False, None, None)
         await conn.cursor().executemany(sql, rows)
         await conn.commit()
 
-    async def fetch(self, conn: Any, sql: str, args: Sequence[Any]) -> list[Any]:
+    async def fetch(self, conn: Connection, sql: str, args: Sequence[Any]) -> list[Any]:
         cursor = await self._statement(conn, sql, args)
         return [] if cursor.rownumber is None else await cursor.fetchall()
 
-    async def fetchrow(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
+    async def fetchrow(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
         cursor = await self._statement(conn, sql, args)
         return None if cursor.rownumber is None else await cursor.fetchone()
 
-    async def fetchval(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
+    async def fetchval(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
         cursor = await self._statement(conn, sql, args, tuple_row)
         row = None if cursor.rownumber is None else await cursor.fetchone()
         return row[0] if row else None

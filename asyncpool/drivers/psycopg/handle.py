@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Callable
-from contextlib import _AsyncGeneratorContextManager
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from types import AsyncGeneratorType
 from typing import Any
 
@@ -15,12 +15,18 @@ from psycopg import pq
 
 from asyncpool.base import errors
 from asyncpool.base.handle import Dependent, Handle, Proxies, Proxy
-
-_CURSOR_STREAM = psycopg.AsyncCursor.stream.__code__
+from asyncpool.drivers.postgres.plans import Effect
+from asyncpool.drivers.psycopg import private
+from asyncpool.drivers.psycopg.session import PooledConnection, Session
 
 
 class ConnectionReleased(errors.ConnectionReleased, psycopg.OperationalError):
     """Also the error that psycopg raises for a closed connection."""
+
+
+def _session(proxy: Proxy[Any]) -> Session:
+    conn: PooledConnection = proxy._lease.conn
+    return conn.session
 
 
 def _alters(name: str) -> Callable[..., Any]:
@@ -33,7 +39,7 @@ def _alters(name: str) -> Callable[..., Any]:
     return method
 
 
-class PsycopgHandle(Handle[Any]):
+class PsycopgHandle(Handle[PooledConnection]):
     __slots__ = ()
 
     add_notice_handler = _alters("add_notice_handler")
@@ -44,13 +50,20 @@ class PsycopgHandle(Handle[Any]):
     set_isolation_level = _alters("set_isolation_level")
     set_read_only = _alters("set_read_only")
     set_deferrable = _alters("set_deferrable")
+    tpc_begin = _alters("tpc_begin")
+
+    def wait(self, *args: Any, **kwargs: Any) -> Awaitable[Any]:
+        """For a cursor that was built on the handle, whose statements the pool cannot see."""
+        conn = self._use()
+        conn.session.statements.note(Effect.SCRIPT)
+        return self._track(conn.wait(*args, **kwargs))
 
     def __setattr__(self, name: str, value: object) -> None:
         self._use().session.alter()
         super().__setattr__(name, value)
 
     @property
-    def adapters(self) -> Any:
+    def adapters(self) -> psycopg.adapt.AdaptersMap:
         conn = self._use()
         conn.session.alter()
         return conn.adapters
@@ -68,7 +81,8 @@ class PsycopgHandle(Handle[Any]):
     @property
     def pgconn(self) -> Any:
         pgconn = self._peek().pgconn
-        # psycopg's C code takes only the real thing, as when sql.Identifier is given a handle.
+        # psycopg's C code takes only the real thing, as when sql.Identifier is given a handle,
+        # while a borrower's must die with the lease. Only the caller tells the two apart.
         if sys._getframe(1).f_globals.get("__name__", "").startswith("psycopg."):
             return pgconn
         return self._guard(pgconn)
@@ -95,14 +109,13 @@ class PsycopgHandle(Handle[Any]):
             await _unwind(self, conn.rollback(), kind)
 
 
-async def _unwind(proxy: Proxy, undo: Any, kind: type[BaseException]) -> Any:
+async def _unwind(proxy: Proxy[Any], undo: Awaitable[Any], kind: type[BaseException]) -> Any:
     """Await the driver's tidying up after an error, which nothing here may replace."""
-    link = proxy._lease.conn.session.link
+    waiter = _session(proxy).waiter
     # The timeout that cancelled this task has been spent, and will not end a wait for the server.
-    is_cancelled = issubclass(kind, asyncio.CancelledError)
-    timer = (
-        asyncio.get_running_loop().call_later(link.patience, link.drop) if is_cancelled else None
-    )
+    timer = None
+    if issubclass(kind, asyncio.CancelledError):
+        timer = asyncio.get_running_loop().call_later(waiter.cancel_timeout, waiter.drop)
     try:
         return await proxy._track(undo)
     except psycopg.Error:
@@ -112,7 +125,7 @@ async def _unwind(proxy: Proxy, undo: Any, kind: type[BaseException]) -> Any:
             timer.cancel()
 
 
-class PgConn(Dependent[Any]):
+class PgConn(Dependent[pq.abc.PGconn]):
     """libpq's connection, with which a borrower can change anything."""
 
     __slots__ = ()
@@ -126,20 +139,24 @@ class PgConn(Dependent[Any]):
             return super().__getattr__(name)
         return value
 
-    def _use(self) -> Any:
+    def _use(self) -> pq.abc.PGconn:
         pgconn = super()._use()
-        session = self._lease.conn.session
+        session = _session(self)
         session.alter()
-        session.link.share(True)
+        session.waiter.share(True)
         return pgconn
 
 
-class Cursor(Dependent[Any]):
+class Cursor(Dependent[psycopg.AsyncCursor[Any]]):
     __slots__ = ()
 
     @property
     def closed(self) -> bool:
-        return self._lease.conn is None or bool(self._target.closed)
+        return self._lease.conn is None or self._target.closed
+
+    def stream(self, *args: Any, **kwargs: Any) -> Any:
+        rows: Any = self._use().stream(*args, **kwargs)
+        return self._guard(_session(self).stream(rows))
 
     async def close(self) -> None:
         if self._lease.conn is not None:
@@ -152,52 +169,51 @@ class Cursor(Dependent[Any]):
             await _unwind(self, self._target.close(), kind)
 
 
-class Stream(Dependent[Any]):
+class Stream(Dependent[AsyncGenerator[Any, None]]):
     """What `stream`, `notifies` and the like return."""
 
     __slots__ = ()
 
-    def _use(self) -> Any:
+    def _use(self) -> AsyncGenerator[Any, None]:
         stream = super()._use()
-        self._lease.conn.session.streams.add(stream)
+        _session(self).streams.add(stream)
         return stream
 
     async def __anext__(self) -> Any:
-        is_new = self._peek() not in self._lease.conn.session.streams
-        stream = self._use()
-        if is_new and stream.ag_code is _CURSOR_STREAM:
-            return await self._track(self._lease.conn.session.first_row(stream))
-        return await self._track(stream.__anext__())
+        return await self._track(self._use().__anext__())
 
     def __aiter__(self) -> Any:
         self._peek()
         return self
 
 
-class Block(Dependent[Any]):
+class Block(Dependent[AbstractAsyncContextManager[Any]]):
     """What `transaction`, `pipeline` and `copy` return."""
 
     __slots__ = ()
 
     async def __aenter__(self) -> Any:
         block = self._use()
-        blocks = self._lease.conn.session.blocks
-        blocks.append(block)
+        session = _session(self)
+        session.blocks.append(block)
         try:
             return await self._track(block.__aenter__())
         except BaseException:
-            if block in blocks:
-                blocks.remove(block)
+            if block in session.blocks:
+                session.blocks.remove(block)
+                session.alter()  # psycopg may still count it as entered
             raise
 
     async def __aexit__(self, kind: type[BaseException] | None, error: Any, traceback: Any) -> Any:
         if kind is not None and self._lease.conn is None:
             return False  # the pool has rolled back, and the error on its way is what matters
         block = self._use()
-        conn = self._lease.conn
-        conn.session.blocks.remove(block)
+        session = _session(self)
+        session.blocks.remove(block)
+        if kind is not None or session.is_busy:
+            session.alter()  # if leaving is cancelled, psycopg still counts it as entered
         if kind is None:
-            was_closed = conn.closed
+            was_closed = session.conn.closed
             await self._track(block.__aexit__(None, None, None))
             if was_closed:  # psycopg leaves a transaction on a lost connection without a word
                 raise errors.UncommittedWork("the connection was lost before the block ended")
@@ -213,7 +229,7 @@ PROXIES = Proxies(
         psycopg.AsyncCursor: Cursor,
         pq.PGconn: PgConn,
         AsyncGeneratorType: Stream,
-        _AsyncGeneratorContextManager: Block,
+        private.BlockType: Block,
         psycopg.AsyncTransaction: Dependent,
         psycopg.AsyncPipeline: Dependent,
         psycopg.AsyncCopy: Dependent,

@@ -2,139 +2,190 @@
 
 from __future__ import annotations
 
-import re
-from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable
-from typing import Any
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import psycopg
-from psycopg import errors, generators, pq
+from psycopg import pq
 from psycopg.abc import PQGen
-from psycopg.adapt import AdaptersMap
-from psycopg.pq.abc import PGconn, PGresult
+from psycopg.pq.abc import PGresult
 
 from asyncpool.drivers import postgres
-from asyncpool.drivers.psycopg.link import ABORTED, ACTIVE, BROKEN, IDLE, IN_TRANSACTION, Link
+from asyncpool.drivers.postgres.plans import DISCARD_PLANS, TEMP_QUERY
+from asyncpool.drivers.postgres.session import PostgresSession
+from asyncpool.drivers.psycopg import private
+from asyncpool.drivers.psycopg.statements import Statements
+from asyncpool.drivers.psycopg.waiter import ABORTED, ACTIVE, BROKEN, IDLE, IN_TRANSACTION, Waiter
+
+Result = TypeVar("Result")
 
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
-_DRIFT_CHECK = b"asyncpool_drift"
 # A message is one transaction, which would wait if the borrower left it serializable deferrable.
 _PLAIN_ISOLATION = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
-# A statement's literals are read once, when it is prepared, and these decide how.
-_LITERAL_SETTINGS = (b"TimeZone", b"DateStyle", b"IntervalStyle", b"standard_conforming_strings")
-_has_literal = re.compile(rb"'|\$\w*\$").search
+# Planning the check that opens a reset is half of its work, so it is prepared when others are.
+_CHECK_NAME = "asyncpool_check"
 
 
-class AsyncConnection(psycopg.AsyncConnection[Any]):
-    """psycopg's connection, waiting through a `Link`, with a commit that never fails quietly."""
+class PooledConnection(private.Hooked):
+    """psycopg's connection, waiting through its session's `Waiter`."""
 
-    def __init__(self, pgconn: PGconn, *args: Any) -> None:
-        super().__init__(pgconn, *args)
-        self.session = Session(self)
-        self.wait = self.session.link.wait  # type: ignore[method-assign]
-        self._pool = None  # the attribute tells psycopg not to warn if a program exits with it open
+    session: Session
 
-    async def close(self) -> None:
-        self._closed = True
-        self.session.link.drop()
+    def wait(self, gen: PQGen[Result], *args: Any, **limits: Any) -> Any:
+        if args or limits:  # only `notifies` has them, and they differ between versions
+            return self.session.waiter.wait_in_psycopg(super().wait(gen, *args, **limits))
+        return self.session.wait(gen)
 
-    async def _try_cancel(self, *, timeout: float = 5.0) -> None:
-        link = self.session.link
-        await link.settled()
+    async def stop_statement(self) -> None:
+        waiter = self.session.waiter
+        await waiter.finish_cancel()
         if self.pgconn.transaction_status == ACTIVE:
             try:
-                await self.cancel_safe(timeout=link.patience)
-            except psycopg.Error:
-                link.drop()
+                async with asyncio.timeout(waiter.cancel_timeout):
+                    await self.cancel_safe()
+            except (psycopg.Error, TimeoutError):
+                waiter.drop()
 
-    def _exec_command(self, command: Any, *args: Any, **kwargs: Any) -> PQGen[PGresult | None]:
-        if command == b"DEALLOCATE ALL":
-            self.session.drift_check_for = None
-        elif command == b"COMMIT" and self.pgconn.transaction_status == ABORTED:
-            return self._refuse_commit()
-        return super()._exec_command(command, *args, **kwargs)
-
-    def _refuse_commit(self) -> PQGen[None]:
-        yield from super()._exec_command(b"ROLLBACK")
-        raise postgres.aborted_transaction()
+    async def close(self) -> None:
+        private.mark_closed(self)
+        self.session.waiter.drop()
 
 
-class _Names(OrderedDict[Any, bytes]):
-    """psycopg's table of prepared statements, which tells the session of each new one."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-
-    def __setitem__(self, key: Any, name: bytes) -> None:
-        super().__setitem__(key, name)
-        self._session.note_prepared(key[0], name)
+@functools.cache
+def _pooled(base: type[private.Connection]) -> type[PooledConnection]:
+    """A user's subclass goes first, so that its methods reach ours through `super`."""
+    bases = (PooledConnection,) if base is psycopg.AsyncConnection else (base, PooledConnection)
+    return type(base.__name__, bases, {"__module__": base.__module__})
 
 
-class Session:
+class Session(PostgresSession):
     """What the pool keeps beside one connection."""
 
-    baseline: postgres.Baseline
-
-    def __init__(self, conn: AsyncConnection) -> None:
-        self.conn = conn
-        self.pgconn = conn.pgconn
-        self.link = Link(conn)
-        self.init_texts: list[str] = []
-        self.born_writable = False
-        self.condemned_from = 0.0
-        self.refused_write = False
-        self.is_reset = False  # the audit of an open transaction did the reset as well
+    def __init__(self, conn: Any, cancel_timeout: float) -> None:
+        conn.__class__ = _pooled(conn.__class__)
+        conn.session = self
+        self.conn: PooledConnection = conn
+        self.pgconn = self.conn.pgconn
+        self.waiter = Waiter(conn, cancel_timeout)
+        self.statements = self.conn.hooks = Statements(conn, self._fetch)
+        self.statements.record = lambda texts: self.init_texts.extend(texts)
+        self.writes_query = postgres.WRITES_QUERY
+        self.is_reset = False  # and nothing has been sent since
 
         # Set by a borrower's doings.
         self.is_altered = False
         self.blocks: list[Any] = []  # transaction(), pipeline() and copy(), entered and not left
         self.streams: WeakSet[AsyncGenerator[Any, None]] = WeakSet()
-        self._own_literals: set[bytes] = set()  # statements prepared in its own time zone, say
-        self._base_literals: list[bytes | None] | None = None
-        conn._prepared._names = _Names(self)
-
-        # The states of psycopg's statement cache that the drift check was last run and made for.
-        self._cache_at_last_reset: object = None
-        self.drift_check_for: object = None
+        #: Whether the last exchange to start on a working transaction found it already begun.
+        self.may_have_written = False
 
         # libpq takes an error that comes between statements for a notice.
-        self._last_words: psycopg.Error | None = None
-        self._pass_notice_on = conn.pgconn.notice_handler
-        conn.pgconn.notice_handler = self._on_notice
+        self._fatal_error: psycopg.Error | None = None
+        self._pass_notice_on = self.pgconn.notice_handler
+        self.pgconn.notice_handler = self._on_notice
+
+    @property
+    def announced_pid(self) -> int:
+        return self.pgconn.backend_pid
+
+    def reported(self, name: str) -> str | None:
+        return self.conn.info.parameter_status(name)
+
+    def clear_statement_cache(self) -> None:
+        self.statements.names.clear()
+
+    def abort(self) -> None:
+        self.waiter.drop()
 
     def _on_notice(self, notice: PGresult) -> None:
-        if notice.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) in (b"FATAL", b"PANIC"):
-            reason = notice.get_error_message(self.pgconn._encoding)
-            self._last_words = psycopg.OperationalError(f"the server is hanging up: {reason}")
+        field = pq.DiagnosticField
+        if notice.error_field(field.SEVERITY_NONLOCALIZED) in (b"FATAL", b"PANIC"):
+            # Not built on `notice`, which libpq frees when this returns.
+            state = (notice.error_field(field.SQLSTATE) or b"").decode()
+            kind: type[psycopg.Error] = psycopg.OperationalError
+            with contextlib.suppress(KeyError):
+                kind = psycopg.errors.lookup(state)
+            reason = notice.error_field(field.MESSAGE_PRIMARY) or b""
+            self._fatal_error = kind(reason.decode(self.conn.info.encoding, "replace"))
         if self._pass_notice_on is not None:
             self._pass_notice_on(notice)
 
-    def last_words(self) -> psycopg.Error | None:
+    def fatal_error(self) -> psycopg.Error | None:
         """The error with which the server ended the session, if that has been read."""
-        self.pgconn.is_busy()  # which parses what has been read
-        return self._last_words
+        if not self.conn.closed:
+            self.pgconn.is_busy()  # which parses what has been read
+        return self._fatal_error
 
-    def record_statements(self) -> None:
-        """Note what is executed, until `mark_baseline`."""
-        cache = self.conn._prepared
-        look_up = cache.get
+    def raise_if_closed(self) -> None:
+        if self.fatal_error() or self.conn.closed:
+            raise self._fatal_error or psycopg.OperationalError("the connection is closed")
 
-        def get(query: Any, prepare: bool | None = None) -> Any:
-            sent = (query.query, *filter(None, query.params or ()))
-            self.init_texts += (bytes(text).decode("latin1") for text in sent)
-            return look_up(query, prepare)
+    def wait(self, gen: PQGen[Result]) -> Awaitable[Result]:
+        """Run an exchange, whether psycopg's or the pool's."""
+        return self.waiter.wait(self._watched(gen))
 
-        cache.get = get  # type: ignore[method-assign]
+    def _watched(self, gen: PQGen[Result]) -> PQGen[Result]:
+        self.is_reset = False
+        status = self.pgconn.transaction_status
+        if status == BROKEN:
+            self.raise_if_closed()
+        # Outside a pipeline, an exchange on an active connection continues a stream or a COPY.
+        if status < ABORTED and (status != ACTIVE or self.pgconn.pipeline_status):
+            self.may_have_written = status != IDLE
+            self.statements.has_work &= status != IDLE
+        try:
+            return (yield from gen)
+        except psycopg.OperationalError as error:
+            if error.sqlstate is None and self._fatal_error is not None:
+                raise self._fatal_error from error
+            raise
 
-    def mark_baseline(self, baseline: postgres.Baseline) -> None:
+    async def run(self, sql: str, values: list[str] | None = None) -> list[PGresult]:
+        """Run the pool's own SQL, in no transaction but one that is open already."""
+        return await self.wait(self._run(sql, values))
+
+    async def fetch(self, sql: str) -> list[list[str | None]]:
+        return await self.wait(self._fetch(sql))
+
+    def _attempt(self, send: Callable[..., None], *arguments: Any) -> PQGen[list[PGresult]]:
+        send(*arguments)
+        results: list[PGresult] = yield from private.generators.execute(self.pgconn)
+        return results
+
+    def _run(self, sql: str, values: list[str] | None = None) -> PQGen[list[PGresult]]:
+        pgconn, encoding = self.pgconn, self.conn.info.encoding
+        send: Any = pgconn.send_query_params if values else pgconn.send_query
+        arguments = [[value.encode(encoding) for value in values]] if values else []
+        results = yield from self._attempt(send, sql.encode(encoding), *arguments)
+        for result in results:
+            if result.status == _FAILED:
+                raise private.error_from(result, encoding)
+        return results
+
+    def _fetch(self, sql: str) -> PQGen[list[list[str | None]]]:
+        results = yield from self._run(sql)
+        encoding = self.conn.info.encoding
+
+        def text(result: PGresult, row: int, column: int) -> str | None:
+            value = result.get_value(row, column)
+            return None if value is None else value.decode(encoding)
+
+        return [
+            [text(result, row, column) for column in range(result.nfields)]
+            for result in results
+            for row in range(result.ntuples)
+        ]
+
+    def mark_baseline(self) -> None:
+        """Take the client's state as it is now for the baseline."""
         conn = self.conn
-        vars(conn._prepared).pop("get", None)
-        self.init_texts = []
-        self.baseline = baseline
-        self._reset_sql = "; ".join([_PLAIN_ISOLATION, *baseline.reset_statements()]).encode()
-        self._base_literals = self._literal_settings()
-        self._adapters = conn.adapters
+        self._reset_sql = "; ".join(self.baseline.reset_statements())
+        self.statements.record = None
+        conn.adapters  # noqa: B018  (psycopg makes them when they are first asked for)
         self._attributes = dict(vars(conn))
         self._cache_limits = (conn.prepare_threshold, conn.prepared_max)
         self._callbacks = (self.pgconn.notice_handler, self.pgconn.notify_handler)
@@ -143,166 +194,126 @@ class Session:
         """Give the borrower its own copies of the client's state, to change as it likes."""
         if not self.is_altered:
             self.is_altered = True
-            conn = self.conn
-            conn._adapters = AdaptersMap(self._adapters)
-            conn._notice_handlers = list(conn._notice_handlers)
-            conn._notify_handlers = list(conn._notify_handlers)
+            private.copy_adapters_and_handlers(self.conn)
 
-    def restore_client(self) -> None:
+    def restore_client(self) -> int:
+        """Undo `alter`, and return how many notify handlers the borrower had left."""
         conn, pgconn = self.conn, self.pgconn
+        handlers = private.count_notify_handlers(conn)
         vars(conn).clear()
         vars(conn).update(self._attributes)
         conn.prepare_threshold, conn.prepared_max = self._cache_limits
         pgconn.notice_handler, pgconn.notify_handler = self._callbacks
         pgconn.untrace()
         pgconn.nonblocking = 1
-        self.link.share(False)
-        if self._own_literals:
-            self.forget_statements(self._own_literals)
-            self._own_literals.clear()
+        self.waiter.share(False)
         self.is_altered = False
-
-    def note_prepared(self, sql: bytes, name: bytes) -> None:
-        """Keep a statement to this lease if the borrower's settings decided what it means."""
-        if self._base_literals not in (None, self._literal_settings()) and _has_literal(sql):
-            self._own_literals.add(name)
-            self.alter()
-
-    def _literal_settings(self) -> list[bytes | None]:
-        return list(map(self.pgconn.parameter_status, _LITERAL_SETTINGS))
+        return handlers - private.count_notify_handlers(conn)
 
     @property
-    def is_read_only(self) -> bool:
-        names = (b"in_hot_standby", b"default_transaction_read_only")
-        return b"on" in map(self.pgconn.parameter_status, names)
-
-    @property
-    def is_at_rest(self) -> bool:
-        """Whether nothing that the borrower began is still going on, a transaction aside."""
-        conn = self.conn
-        return not (
+    def is_busy(self) -> bool:
+        """Whether anything that the borrower began is still going on, a transaction aside."""
+        return bool(
             self.blocks
-            or conn.lock.locked()
-            or self.link.settling
+            or self.conn.lock.locked()
+            or self.waiter.cancel_task
             or self.pgconn.transaction_status in (ACTIVE, BROKEN)
             or self.pgconn.pipeline_status
         )
 
-    async def first_row(self, stream: AsyncGenerator[Any, None]) -> Any:
-        """Start a stream. Leaving it early aborts the transaction, so ask now if that wrote."""
-        async with self.conn.lock:
-            can_ask = self.pgconn.transaction_status == IN_TRANSACTION and not self.conn._pipeline
-            is_clean = can_ask and not await self.fetch(postgres.WRITES_QUERY)
-        row = await anext(stream)
-        self.link.had_work &= not is_clean
-        return row
+    async def has_written(self) -> bool:
+        """Whether the open transaction has work to commit. Yes, if the server cannot be asked."""
+        can_ask = (
+            self.pgconn.transaction_status == IN_TRANSACTION and not self.pgconn.pipeline_status
+        )
+        return not can_ask or self.statements.has_work or bool(await self.fetch(self.writes_query))
 
-    async def come_to_rest(self) -> None:
+    async def stream(self, rows: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        """Leaving a stream early aborts the transaction, so ask before it whether that wrote."""
+        async with contextlib.aclosing(rows):
+            async with self.conn.lock:
+                has_written = await self.has_written()
+            async for row in rows:
+                self.may_have_written &= has_written
+                yield row
+
+    async def end_operations(self) -> None:
         """End what the borrower left going, or the garbage collector would, in another's lease."""
-        await self.link.settled()
+        await self.waiter.finish_cancel()
         for stream in list(self.streams):
             await stream.aclose()
         while self.blocks:
-            await self.blocks.pop().gen.aclose()
+            await self.blocks.pop().__aexit__(GeneratorExit, GeneratorExit(), None)
         async with self.conn.lock:  # held by a stream that the collector is closing
             if self.pgconn.transaction_status == ACTIVE:
-                await self.link.discard_statement()
-        self.conn._check_connection_ok()
-        if not self.is_at_rest:
+                await self.waiter.discard_statement()
+        self.raise_if_closed()
+        if self.is_busy:
             raise RuntimeError("the borrower left a pipeline or a COPY unfinished")
 
-    async def run(self, sql: str, values: list[str] | None = None) -> list[PGresult]:
-        """Run the pool's own SQL, in no transaction but one that is open already."""
-        encoding = self.pgconn._encoding
-        send: Any = self.pgconn.send_query_params if values else self.pgconn.send_query
-        arguments = [[value.encode(encoding) for value in values]] if values else []
-        exchange = self._exchange(send, sql.encode(encoding), *arguments)
-        results: list[PGresult] = await self.link.wait(exchange)
-        return results
-
-    def _attempt(self, send: Callable[..., None], *arguments: Any) -> PQGen[list[PGresult]]:
-        send(*arguments)
-        results: list[PGresult] = yield from generators.execute(self.pgconn)
-        return results
-
-    def _exchange(self, send: Callable[..., None], *arguments: Any) -> PQGen[list[PGresult]]:
-        results = yield from self._attempt(send, *arguments)
-        for result in results:
-            if result.status == _FAILED:
-                raise errors.error_from_result(result, encoding=self.pgconn._encoding)
-        return results
-
-    async def fetch(self, sql: str) -> list[list[str | None]]:
-        [result] = await self.run(sql)
-        encoding = self.pgconn._encoding
-
-        def text(row: int, column: int) -> str | None:
-            value = result.get_value(row, column)
-            return None if value is None else value.decode(encoding)
-
-        columns = range(result.nfields)
-        return [[text(row, column) for column in columns] for row in range(result.ntuples)]
-
-    async def reset(self, first: bytes = b"") -> list[PGresult]:
+    async def reset(self, first: str = "") -> list[PGresult]:
         """Return the server's session to the baseline, in one round trip as a rule.
 
         The statements in `first` go ahead in the same message, and so do their results.
         """
-        cache, baseline, pgconn = self.conn._prepared, self.baseline, self.pgconn
-        # The check is most of the work unless it is prepared, which pays once the cache is steady.
-        state = (cache._prepared_idx, len(cache._names))
-        was_steady, self._cache_at_last_reset = state == self._cache_at_last_reset, state
-        is_prepared = state == self.drift_check_for
-        check = b"EXECUTE " + _DRIFT_CHECK if is_prepared else self._drift_query()
-        sql = b"%b%b; %b" % (first, self._reset_sql, check)
-        results: list[PGresult] = await self.link.wait(self._attempt(pgconn.send_query, sql))
-        if results[-1].status == _FAILED or results[-1].ntuples:
-            if pgconn.transaction_status != IDLE:
-                raise errors.error_from_result(results[-1], encoding=pgconn._encoding)
-            await self.run(self._reset_sql.decode())
-            await self._restore_prepared()
-        elif was_steady and not is_prepared:
-            await self._prepare_drift_check()
-            self.drift_check_for = state
+        baseline, pgconn, plans = self.baseline, self.pgconn, self.statements.plans
+        assert plans is not None
+        discards = self.statements.reset()
+        check = (
+            f"EXECUTE {_CHECK_NAME}"
+            if self.statements.is_check_prepared
+            else _check(plans.missed_query)
+        )
+        sql = f"{first}{_PLAIN_ISOLATION}; {check}; {self._reset_sql}"
+        if discards:
+            sql += f"; {DISCARD_PLANS}"
+        results = await self.wait(self._attempt(pgconn.send_query, sql.encode()))
+        if results[-1].status != _FAILED:
+            found = results[first.count(";") + 1]
+        elif pgconn.transaction_status == IDLE:  # the check has gone, or the borrower set a timeout
+            again = (_PLAIN_ISOLATION, self._reset_sql, DISCARD_PLANS, _check(plans.missed_query))
+            found = (await self.run("; ".join(again)))[-1]
+        else:
+            raise private.error_from(results[-1], self.conn.info.encoding)
+        if found.get_value(0, 3 if discards else 2) == b"t":
+            plans.always_checks = True
+            if not discards:
+                await self.run(DISCARD_PLANS)
+        await self._restore_prepared(found, plans.missed_query)
         if baseline.fixtures and await self.fetch(baseline.fixtures_query()):
             raise RuntimeError("the borrower changed the locks, cursors or temp objects of init")
-        if backlog := self.conn._notifies_backlog:
-            wanted = [notice for notice in backlog if notice.channel in baseline.channels]
-            backlog.clear()
-            backlog.extend(wanted)
+        private.keep_notifications(self.conn, baseline.channels)
+        self.is_reset = True
         return results
 
-    def _drift_query(self) -> bytes:
-        names = [name.decode() for name in self.conn._prepared._names.values()]
-        return self.baseline.prepared_drift_query(names).encode()
+    async def _restore_prepared(self, found: PGresult, missed_query: str) -> None:
+        """Drop the statements that a borrower prepared by name, and forget those it dropped."""
+        cached, of_init, check = self.statements.names, self.baseline.prepared, _CHECK_NAME.encode()
+        present = set((found.get_value(0, 0) or b"").split())
+        self.statements.is_check_prepared = check in present
+        present.discard(check)
+        if present != set(cached.values()) or of_init or found.get_value(0, 1) != b"0":
+            is_from_sql = {
+                str(name): flag == "t" for name, flag in await self.fetch(postgres.PREPARED_QUERY)
+            }
+            if not of_init <= is_from_sql.keys():
+                raise RuntimeError("a borrower dropped a statement that init had prepared")
+            for key in [key for key, name in cached.items() if name not in present]:
+                del cached[key]
+            ours = {name.decode() for name in (*cached.values(), check)}
+            for name in is_from_sql.keys() - of_init:
+                if is_from_sql[name] or name not in ours:
+                    await self.run(f"DEALLOCATE {postgres.identifier(name)}")
+        if cached and not self.statements.is_check_prepared:
+            prepare = self._attempt(self.pgconn.send_prepare, check, _check(missed_query).encode())
+            self.statements.is_check_prepared = (await self.wait(prepare))[0].status != _FAILED
 
-    async def _prepare_drift_check(self) -> None:
-        if _DRIFT_CHECK.decode() in await self._prepared_on_server():
-            await self.run(f"DEALLOCATE {_DRIFT_CHECK.decode()}")
-        prepare = self._exchange(self.pgconn.send_prepare, _DRIFT_CHECK, self._drift_query())
-        await self.link.wait(prepare)
 
-    async def _prepared_on_server(self) -> dict[str, bool]:
-        rows = await self.fetch(postgres.PREPARED_QUERY)
-        return {str(name): from_sql == "t" for name, from_sql in rows}
-
-    async def _restore_prepared(self) -> None:
-        """Drop the statements that a borrower prepared in SQL, and forget those that it dropped."""
-        self.drift_check_for = None
-        present = await self._prepared_on_server()
-        if not self.baseline.prepared <= present.keys():
-            raise RuntimeError("a borrower dropped a statement that init had prepared")
-        for name, from_sql in present.items():
-            if from_sql and name not in self.baseline.prepared:
-                await self.run(f"DEALLOCATE {postgres.identifier(name)}")
-        names = self.conn._prepared._names
-        for key, cached in list(names.items()):
-            if present.get(cached.decode(), True):
-                del names[key]
-
-    def forget_statements(self, only: set[bytes] | None = None) -> None:
-        """Have psycopg prepare its statements anew. It is safe in the middle of a lease."""
-        cache = self.conn._prepared
-        for key, name in list(cache._names.items()):
-            if only is None or name in only:
-                cache._to_flush.append(cache._names.pop(key))
+@functools.lru_cache(maxsize=8)
+def _check(missed_query: str) -> str:
+    """Gives the driver's statements, how many others there are, and two facts for `Plans`."""
+    return (
+        "SELECT pg_catalog.string_agg(name, ' ') FILTER (WHERE NOT from_sql), "
+        f"pg_catalog.count(*) FILTER (WHERE from_sql), EXISTS ({missed_query}), "
+        f"EXISTS ({TEMP_QUERY}) FROM pg_catalog.pg_prepared_statement()"
+    )

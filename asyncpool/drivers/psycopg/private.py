@@ -1,0 +1,192 @@
+"""Every name of psycopg's that its documentation does not promise. They are checked on import."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import _AsyncGeneratorContextManager
+from typing import Any, Protocol
+
+import psycopg
+from psycopg import errors, generators, pq, waiting
+from psycopg.abc import PQGen
+from psycopg.adapt import AdaptersMap
+from psycopg.pq.abc import PGresult
+
+__all__ = ["generators"]
+
+Connection = psycopg.AsyncConnection[Any]
+
+#: The type of what `transaction`, `pipeline` and `copy` return.
+BlockType = _AsyncGeneratorContextManager
+#: What an exchange waits for, and is told is ready.
+READ, WRITE = int(waiting.WAIT_R), int(waiting.WAIT_W)
+
+
+class Query(Protocol):
+    """A statement as psycopg sends it."""
+
+    query: bytes
+    params: Sequence[Any] | None
+    types: tuple[int, ...]
+
+
+class Hooks(Protocol):
+    """What the pool has to hear of, for which psycopg has no public callback."""
+
+    def before_command(self, command: object) -> None:
+        """For a command of psycopg's own. If this raises, ROLLBACK is sent in its place."""
+
+    def before_statement(self, query: object) -> PQGen[None]:
+        """For a cursor's statement, as the borrower gave it. This may run others first."""
+
+    def on_send(self, query: Query) -> None:
+        """For the same statement, with its arguments."""
+
+    def on_results(self, results: list[PGresult]) -> None:
+        """For the server's answer, which in a pipeline may be to an earlier statement."""
+
+
+class Hooked(psycopg.AsyncConnection[Any]):
+    """A connection that calls its `hooks`, as do the cursors that it makes."""
+
+    hooks: Hooks
+    _pool = None  # with this attribute, psycopg does not warn if a program exits with it open
+
+    def _exec_command(self, command: Any, *args: Any, **kwargs: Any) -> PQGen[PGresult | None]:
+        try:
+            self.hooks.before_command(command)
+        except Exception:
+            yield from super()._exec_command(b"ROLLBACK")
+            raise
+        return (yield from super()._exec_command(command, *args, **kwargs))
+
+    def cursor(self, *args: Any, **kwargs: Any) -> Any:
+        cursor = super().cursor(*args, **kwargs)
+        cursor.__class__ = _hooked_cursor(cursor.__class__)
+        return cursor
+
+    async def _try_cancel(self, *, timeout: float = 5.0) -> None:
+        await self.stop_statement()
+
+    async def stop_statement(self) -> None:
+        """psycopg asks for this when a stream or a COPY is left early."""
+        await super()._try_cancel()
+
+
+@functools.lru_cache(maxsize=32)
+def _hooked_cursor(base: Any) -> Any:
+    def start_query(self: Any, query: object = None) -> PQGen[None]:
+        yield from self._conn.hooks.before_statement(query)
+        yield from base._start_query(self, query)
+
+    def convert_query(self: Any, *args: Any, **kwargs: Any) -> Query:
+        query: Query = base._convert_query(self, *args, **kwargs)
+        self._conn.hooks.on_send(query)
+        return query
+
+    def check_results(self: Any, results: list[PGresult]) -> None:
+        self._conn.hooks.on_results(results)
+        base._check_results(self, results)
+
+    members = {
+        "__slots__": (),
+        "__module__": base.__module__,
+        "_start_query": start_query,
+        "_convert_query": convert_query,
+        "_check_results": check_results,
+    }
+    return type(base.__name__, (base,), members)
+
+
+def queue_command(conn: Connection, sql: str) -> PQGen[Any]:
+    """Put a statement in the open pipeline."""
+    return conn._exec_command(sql.encode())
+
+
+def begin_statement(conn: Connection) -> str:
+    """BEGIN, with the connection's isolation level and modes."""
+    return conn._get_tx_start_command().decode()
+
+
+def set_autocommit(conn: Connection, value: bool) -> None:
+    """Unlike the public method, this does not wait, so it also works in a cancelled task."""
+    conn._autocommit = value
+
+
+def mark_closed(conn: Connection) -> None:
+    """Keep `broken` false for a connection that was closed on purpose."""
+    conn._closed = True
+
+
+def error_from(result: PGresult, encoding: str) -> psycopg.Error:
+    return errors.error_from_result(result, encoding=encoding)
+
+
+def replace_pipeline_exit(conn: Connection, leave: Callable[[], None]) -> None:
+    """After a cancellation psycopg fails to leave a pipeline, and its error would replace that."""
+    if (pipeline := conn._pipeline) is None:
+        return
+
+    def exit_level(error: BaseException | None) -> None:
+        pipeline.level -= 1
+        if not pipeline.level:
+            leave()
+
+    vars(pipeline)["_exit"] = exit_level
+
+
+def copy_adapters_and_handlers(conn: Connection) -> None:
+    """Replace the attributes that psycopg changes in place by copies."""
+    conn._adapters = AdaptersMap(conn.adapters)
+    conn._notice_handlers = list(conn._notice_handlers)
+    conn._notify_handlers = list(conn._notify_handlers)
+
+
+def count_notify_handlers(conn: Connection) -> int:
+    return len(conn._notify_handlers)
+
+
+def keep_notifications(conn: Connection, channels: Collection[str]) -> None:
+    """Drop the unread notifications of other channels. Before 3.2.4, psycopg keeps none."""
+    backlog: deque[psycopg.Notify] | None = vars(conn).get("_notifies_backlog")
+    if backlog:
+        wanted = [notification for notification in backlog if notification.channel in channels]
+        backlog.clear()
+        backlog.extend(wanted)
+
+
+def prepared_names(conn: Connection) -> dict[Any, bytes]:
+    """psycopg's cache of prepared statements: their names, by key."""
+    return conn._prepared._names
+
+
+def set_cache_key(conn: Connection, key: Callable[[Query], Hashable]) -> None:
+    """Decide which executions share a prepared statement."""
+    vars(conn._prepared)["key"] = key
+
+
+def _check_names() -> None:
+    pgconn: Any = pq.PGconn.connect_start(b"-")  # not a connection string, so nothing is opened
+    conn = psycopg.AsyncConnection(pgconn)
+    needed: dict[Any, str] = {
+        conn: "_adapters _autocommit _closed _exec_command _get_tx_start_command _notice_handlers "
+        "_notify_handlers _pipeline _prepared _try_cancel",
+        getattr(conn, "_prepared", None): "_names key",
+        psycopg.AsyncCursor: "_check_results _conn _convert_query _start_query",
+        psycopg.AsyncPipeline(conn): "_exit level",
+        errors: "error_from_result",
+        generators: "copy_from execute fetch send",
+    }
+    missing = [
+        name for of, names in needed.items() for name in names.split() if not hasattr(of, name)
+    ]
+    if missing:
+        raise ImportError(
+            f"asyncpool cannot work with psycopg {psycopg.__version__}, which has no "
+            f"{', '.join(missing)}. Upgrade asyncpool, or install psycopg 3.2 or 3.3"
+        )
+
+
+_check_names()

@@ -1,0 +1,156 @@
+"""The borrower's statements: which may share a prepared one, and which have left work to commit."""
+
+from __future__ import annotations
+
+import re
+import types
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from psycopg import pq, sql
+from psycopg.abc import PQGen
+from psycopg.pq.abc import PGresult
+
+from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Plans
+from asyncpool.drivers.postgres.transactions import aborted_transaction
+from asyncpool.drivers.psycopg import private
+from asyncpool.drivers.psycopg.waiter import ABORTED
+
+_FAILED = int(pq.ExecStatus.FATAL_ERROR)
+_REPORTED = (b"TimeZone", b"DateStyle", b"IntervalStyle", b"standard_conforming_strings")
+_CHANGES = (Effect.SET, Effect.CHANGE, Effect.DDL, Effect.SCRIPT)
+# The classes of error with which a statement fails after a migration has outdated it.
+_OUTDATED = (b"0A", b"22", b"42", b"XX")
+# psycopg sends a string with no type, and the server picks one when it prepares. These values
+# would be rounded in silence if the column had been widened since, as from date to timestamp.
+_may_be_rounded = re.compile(rb"\s*(?:[\d/.-]+[ T]+)?\d+:\d|\s*[-+]?\d*\.\d+\s*$").match
+_did_work = re.compile(rb"NOTIFY|(?:INSERT 0|UPDATE|DELETE|MERGE) [1-9]").match
+_calls_notify = re.compile(rb"pg_notify\s*\(|^\s*do\b.*\bnotify\s", re.I | re.S).search
+
+
+class Statements:
+    """A connection's `private.Hooks`, and the keys of its statement cache."""
+
+    def __init__(
+        self, conn: private.Connection, fetch: Callable[[str], PQGen[list[list[str | None]]]]
+    ) -> None:
+        self._conn = conn
+        self._pgconn = conn.pgconn
+        self._fetch: Any = types.coroutine(fetch)  # `Plans` awaits it, inside psycopg's generator
+        self.names = private.prepared_names(conn)
+        self.plans: Plans | None = None  # once the baseline is set, if the session is our own
+        self.record: Callable[[Iterable[str]], None] | None = None  # hears what `init` sends
+        #: Whether the transaction holds work for which the server assigns it no id.
+        self.has_work = False
+        #: Whether the reset's own prepared statement exists, as far as is known.
+        self.is_check_prepared = False
+        self._last: private.Query | None = None
+        self._reports: list[bytes | None] = []
+        self._is_changed = False  # the scope may have changed, and the server has not been asked
+        self._ran_ddl = False
+        # Both are part of the cache's keys. Statements whose keys are left behind age out.
+        self._generation = 0
+        self._lease = 1
+        private.set_cache_key(conn, self._key)
+
+    def _key(self, query: private.Query) -> Hashable:
+        if self.record is not None:
+            self.record(_texts(query))
+        is_for_this_lease = self._is_changed or (0 in query.types and _has_untyped_fraction(query))
+        scope = self.plans and self.plans.scope
+        return query.query, query.types, scope, self._generation, is_for_this_lease and self._lease
+
+    def expire(self) -> None:
+        """Have psycopg prepare every statement anew. This is safe in the middle of a lease."""
+        self._generation += 1
+
+    def before_statement(self, query: object) -> PQGen[None]:
+        """Bring the server's plans, and the scope that keys the cache, up to date."""
+        plans = self.plans
+        if plans is None:
+            return
+        self._note_reports(plans)
+        text = query if isinstance(query, str) else self._text_of(query)
+        effect = plans.effects.of(text, may_be_script=True)
+        if self._pgconn.pipeline_status:  # in which the server cannot be asked
+            if self._is_changed and effect in (Effect.NONE, Effect.UNKNOWN):
+                yield from private.queue_command(self._conn, DISCARD_PLANS)
+        elif plans.needs_check(effect) and self._pgconn.transaction_status != ABORTED:
+            yield from plans.check(effect, self._fetch).__await__()
+            self._is_changed &= effect is Effect.SCRIPT
+        self.note(effect, text)
+
+    def note(self, effect: Effect, text: str = "") -> None:
+        """Say that a statement is about to run."""
+        if self.plans is not None:
+            self.plans.note(effect, text)
+        if effect in _CHANGES:
+            self._is_changed = True
+        if effect is Effect.DDL:
+            self._ran_ddl = True
+            self.expire()
+
+    def _note_reports(self, plans: Plans) -> None:
+        """Pass on what the server has said of its settings."""
+        reports = list(map(self._pgconn.parameter_status, _REPORTED))
+        if reports != self._reports:
+            self._reports = reports
+            plans.note_reports(self._conn.info.parameter_status)
+
+    def _text_of(self, query: Any) -> str:
+        if isinstance(query, sql.Composable):
+            return query.as_string(self._conn)
+        if isinstance(query, bytes):
+            return query.decode("latin1")
+        return "COPY" if query is None else "?".join(getattr(query, "strings", ()))  # a t-string
+
+    def on_send(self, query: private.Query) -> None:
+        self._last = query
+        if self.record is not None:
+            self.record(_texts(query))
+        # The server shows a pending pg_notify() in no way at all, so only the text can.
+        if b"notify" in query.query.lower() and _calls_notify(query.query):
+            self.has_work = True
+
+    def on_results(self, results: list[PGresult]) -> None:
+        last, self._last = self._last, None
+        for result in results:
+            if result.status != _FAILED:
+                self.has_work |= _did_work(result.command_status or b"") is not None
+                continue
+            if self.plans is not None:
+                self.plans.note_error()
+            state = result.error_field(pq.DiagnosticField.SQLSTATE) or b""
+            if state.startswith(_OUTDATED) and (last is None or self._key(last) in self.names):
+                self.expire()
+
+    def before_command(self, command: object) -> None:
+        if command == b"DEALLOCATE ALL":
+            self.is_check_prepared = False
+        elif isinstance(command, bytes) and command.startswith((b"COMMIT", b"ROLLBACK")):
+            self.note(Effect.END)
+            if command == b"COMMIT" and self._pgconn.transaction_status == ABORTED:
+                raise aborted_transaction()  # the server would roll back without a word
+
+    def end_lease(self) -> None:
+        """Put what was prepared for one borrower out of the next one's reach."""
+        self._lease += 1
+        if self._ran_ddl:  # which may have been rolled back
+            self._ran_ddl = False
+            self.expire()
+
+    def reset(self) -> bool:
+        """Return to the baseline, and say whether the reset must include DISCARD PLANS."""
+        assert self.plans is not None
+        self._is_changed = False
+        self._note_reports(self.plans)
+        return self.plans.reset()
+
+
+def _texts(query: private.Query) -> list[str]:
+    return [bytes(text).decode("latin1") for text in (query.query, *(query.params or ())) if text]
+
+
+def _has_untyped_fraction(query: private.Query) -> bool:
+    values = zip(query.types, query.params or (), strict=False)
+    return any(not oid and value and _may_be_rounded(value) for oid, value in values)

@@ -1,0 +1,266 @@
+"""Waiting on libpq's socket, in place of psycopg's own loop.
+
+psycopg writes each exchange as a generator that yields whenever it would block. In its own loop a
+cancelled task stays until the server has answered (10 s on a silent network, or for ever on 3.2),
+and a second cancellation, as from anyio, loses the connection while the statement runs on. Here
+the task leaves at once, and the exchange is finished in the background. The socket also stays
+registered between exchanges, which is faster.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable
+from contextvars import Context, copy_context
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg import pq
+from psycopg.abc import PQGen
+from psycopg.pq.abc import PGconn
+
+from asyncpool.drivers.psycopg import private
+from asyncpool.drivers.psycopg.private import READ, WRITE, generators
+
+Result = TypeVar("Result")
+
+# As plain numbers, which compare faster.
+IDLE = int(pq.TransactionStatus.IDLE)
+ACTIVE = int(pq.TransactionStatus.ACTIVE)
+IN_TRANSACTION = int(pq.TransactionStatus.INTRANS)
+ABORTED = int(pq.TransactionStatus.INERROR)
+BROKEN = int(pq.TransactionStatus.UNKNOWN)
+
+# A cancel request that overtakes its statement has no effect, so it is sent again after this.
+_CANCEL_AGAIN_AFTER = 0.1
+_REGISTER_AGAIN_AFTER = 0.1
+# How much a pipeline or a COPY that never has to wait may do before other tasks get to run.
+_STEPS_AT_ONCE = 128
+
+
+class Waiter:
+    """Runs the exchanges of one connection, one at a time."""
+
+    def __init__(self, conn: psycopg.AsyncConnection[Any], cancel_timeout: float) -> None:
+        self._conn = conn
+        self._pgconn = conn.pgconn
+        self._loop = asyncio.get_running_loop()
+        self.fileno = conn.pgconn.socket
+        #: How long a cancelled exchange may take to end, before the connection is dropped.
+        self.cancel_timeout = cancel_timeout
+        self.cancel_task: asyncio.Task[None] | None = None
+        self._exchange: tuple[PQGen[Any], Context, asyncio.Future[Any]] | None = None
+        self._registered_for = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._steps = 0
+        self._is_shared = False  # a borrower may be watching the socket too
+        self._is_in_psycopg = False
+        self._is_dropped = False
+
+    async def wait(self, gen: PQGen[Result]) -> Result:
+        """Run an exchange to its end, and return its result."""
+        if self.cancel_task is not None:
+            await self.finish_cancel()
+        try:
+            try:
+                wanted = self._step(gen, None)
+            except StopIteration as done:
+                self._steps += 1
+                if self._steps >= _STEPS_AT_ONCE:
+                    self._steps = 0
+                    await asyncio.sleep(0)
+                result: Result = done.value
+            else:
+                result = await self._continue(gen, wanted)
+            return result
+        except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):
+            private.replace_pipeline_exit(self._conn, self._leave_pipeline)
+            if self._pgconn.transaction_status == ACTIVE:
+                self._cancel(gen)
+            raise
+        finally:
+            self._exchange = None
+            self._unregister_if_unsafe()
+
+    async def wait_in_psycopg(self, waiting: Awaitable[Result]) -> Result:
+        """Leave the socket to psycopg's own loop until `waiting` is done."""
+        self._unregister()
+        self._is_in_psycopg = True
+        try:
+            return await waiting
+        finally:
+            self._is_in_psycopg = False
+            if self._is_dropped:
+                self.drop()
+
+    def _step(self, gen: PQGen[Any], ready: Any) -> int:
+        """Run `gen` until it has to wait, and return what for."""
+        wanted: int = gen.send(ready)
+        if wanted & WRITE:
+            for _ in range(_STEPS_AT_ONCE):
+                if not wanted & WRITE or self._pgconn.flush():  # the socket is full
+                    break
+                wanted = gen.send(wanted)
+        return wanted
+
+    def _continue(self, gen: PQGen[Any], wanted: int) -> asyncio.Future[Any]:
+        reply = self._loop.create_future()
+        self._exchange = (gen, copy_context(), reply)
+        self._steps = 0
+        if wanted != self._registered_for:
+            Context().run(self._register, wanted)
+        return reply
+
+    def _on_ready(self, ready: int) -> None:
+        if self._exchange is None or self._exchange[2].done():
+            self._unregister()
+            return
+        gen, context, reply = self._exchange
+        try:
+            wanted = context.run(self._step, gen, ready)
+            if wanted != self._registered_for:
+                self._register(wanted)
+            return
+        except StopIteration as done:
+            reply.set_result(done.value)
+        except BaseException as error:
+            reply.set_exception(error)
+        self._unregister_if_unsafe()
+
+    def _register(self, wanted: int) -> None:
+        self._unregister()
+        self._registered_for = wanted
+        if wanted & READ:
+            self._loop.add_reader(self.fileno, self._on_ready, READ)
+        if wanted & WRITE:
+            self._loop.add_writer(self.fileno, self._on_ready, WRITE)
+        self._timer = self._loop.call_later(_REGISTER_AGAIN_AFTER, self._register_again)
+
+    def _register_again(self) -> None:
+        # uvloop reports a reset socket once and then forgets it, perhaps before all has been read.
+        if self._exchange is None:
+            self._unregister()
+        else:
+            self._register(self._registered_for)
+
+    def _unregister(self) -> None:
+        registered, self._registered_for = self._registered_for, 0
+        if self._timer is not None:
+            self._timer.cancel()
+        if registered & WRITE:
+            with contextlib.suppress(OSError):  # libpq has closed it
+                self._loop.remove_writer(self.fileno)
+        if registered & READ:
+            self._loop.remove_reader(self.fileno)
+
+    def _unregister_if_unsafe(self) -> None:
+        # libpq closes a socket that fails, and its number may be in use again at once.
+        if self._is_shared or self._pgconn.transaction_status == BROKEN:
+            self._unregister()
+
+    def share(self, is_shared: bool) -> None:
+        """Say whether a borrower may be watching, or closing, the socket itself."""
+        self._is_shared = is_shared
+        if self._exchange is None:
+            self._unregister_if_unsafe()
+
+    def _leave_pipeline(self) -> None:
+        if self._pgconn.transaction_status == BROKEN:
+            return
+        if self.cancel_task is not None or not _left_pipeline_mode(self._pgconn):
+            self._cancel(_started(_skip_pipeline(self._pgconn)))
+
+    async def discard_statement(self) -> None:
+        """Stop a statement that no exchange is waiting for, and skip its results."""
+        self._cancel(_started(_skip_results(self._pgconn)))
+        await self.finish_cancel()
+
+    async def finish_cancel(self) -> None:
+        """Wait until no cancelled exchange is left."""
+        while self.cancel_task is not None:
+            await asyncio.wait([self.cancel_task])
+
+    def _cancel(self, gen: PQGen[Any]) -> None:
+        """Have the server stop its statement, and finish `gen`, before any other exchange."""
+        work = self._stop(gen, after=self.cancel_task)
+        task = asyncio.Task(work, loop=self._loop, name="asyncpool cancel", context=Context())
+        task.add_done_callback(self._stopped, context=Context())
+        self.cancel_task = task
+
+    async def _stop(self, gen: PQGen[Any], after: asyncio.Task[None] | None) -> None:
+        async with asyncio.timeout(self.cancel_timeout):
+            if after is not None:
+                await after
+            await self._conn.cancel_safe()
+            # With nothing ready, `gen` says again what it is waiting for.
+            reply = self._continue(gen, self._registered_for)
+            self._on_ready(0)
+            try:
+                while not reply.done():
+                    await asyncio.wait([reply], timeout=_CANCEL_AGAIN_AFTER)
+                    if not reply.done():
+                        await self._conn.cancel_safe()
+            finally:
+                self._exchange = None
+                if reply.done():
+                    reply.exception()  # the statement's error is nobody's business now
+
+    def _stopped(self, task: asyncio.Task[None]) -> None:
+        if self.cancel_task is task:
+            self.cancel_task = None
+        if task.cancelled() or task.exception() is not None:
+            self.drop()
+
+    def drop(self) -> None:
+        """Close the connection now. An exchange under way fails."""
+        self._is_dropped = True
+        if not self._loop.is_closed():
+            if self._is_in_psycopg:
+                self._shut_down()  # its loop watches the socket, so the number must stay taken
+                return
+            self._unregister()
+            if self.cancel_task is not None:
+                self.cancel_task.cancel()
+            if self._exchange is not None and not self._exchange[2].done():
+                error = psycopg.OperationalError("the connection is closed")
+                self._exchange[2].set_exception(error)
+        self._pgconn.finish()
+
+    def _shut_down(self) -> None:
+        with contextlib.suppress(OSError, psycopg.OperationalError):
+            sock = socket.socket(fileno=self._pgconn.socket)
+            try:
+                sock.shutdown(socket.SHUT_RDWR)
+            finally:
+                sock.detach()
+
+
+def _started(gen: PQGen[None]) -> PQGen[None]:
+    next(gen)
+    return gen
+
+
+def _left_pipeline_mode(pgconn: PGconn) -> bool:
+    try:
+        pgconn.exit_pipeline_mode()
+    except psycopg.OperationalError:
+        return False
+    return True
+
+
+def _skip_pipeline(pgconn: PGconn) -> PQGen[None]:
+    yield WRITE
+    pgconn.pipeline_sync()
+    yield from generators.send(pgconn)
+    while pgconn.transaction_status != BROKEN and not _left_pipeline_mode(pgconn):
+        yield from generators.fetch(pgconn)
+
+
+def _skip_results(pgconn: PGconn) -> PQGen[None]:
+    yield WRITE
+    results = yield from generators.execute(pgconn)
+    if results and results[-1].status == pq.ExecStatus.COPY_OUT:
+        while isinstance((yield from generators.copy_from(pgconn)), memoryview):
+            pass
