@@ -17,7 +17,7 @@ __all__ = ["rollback"]
 async def rollback(pool: Pool[Conn]) -> AsyncIterator[Pool[Conn]]:
     """Undo, when the block ends, all that was written through `pool` inside it.
 
-    On SQLite, borrowers get a copy of the database. On asyncpg, they take turns in one
+    On SQLite, borrowers get a copy of the database. On asyncpg, they share one
     transaction that never commits. A pool that is not open is opened for the block.
     """
     if _is_on(pool, "aiosqlite", "AiosqliteConnector"):

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import gc
+import inspect
 import sys
 import threading
 from pathlib import Path
 
 import anyio
+import fastapi
 import httpx
 import pytest
 import sqlalchemy
@@ -18,6 +20,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 import asyncpool
+from asyncpool.integrations.fastapi import lifespan
 from asyncpool.integrations.sqlalchemy import create_async_engine
 from tests.rig import eventually
 
@@ -324,7 +327,10 @@ async def test_ddl_on_the_engine_renews_its_statements(pool, engine):
 
 async def test_the_documented_fastapi_dependency_commits_first(url, engine, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", url)
-    exec(documented("A FastAPI session dependency"), example := {"__name__": "example"})
+    recipe = documented("A FastAPI session dependency")
+    if "scope" not in inspect.signature(fastapi.Depends).parameters:  # as the manual says
+        recipe = recipe.replace(', scope="function"', "")
+    exec(recipe, example := {"__name__": "example"})
     app, session_type = example["app"], example["Session"]
 
     @app.post("/later/{name}")
@@ -340,6 +346,24 @@ async def test_the_documented_fastapi_dependency_commits_first(url, engine, monk
             replies += [await client.post(path) for path in ("/items/c", "/later/d")]
     assert [reply.status_code for reply in replies] == [200, 200, 500, 503, 503]
     assert await scalar(engine, COUNT) == 2
+
+
+@pytest.mark.parametrize("level", ["SERIALIZABLE", "AUTOCOMMIT"])
+async def test_a_request_that_has_committed_is_not_told_to_retry(pool, engine, level):
+    app = fastapi.FastAPI(lifespan=lifespan(pool))
+
+    @app.post("/")
+    async def write_and_then_wait():
+        async with engine.execution_options(isolation_level=level).begin() as conn:
+            await conn.execute(insert(Item).values(name="once"))
+        async with pool.acquire():
+            await scalar(engine, COUNT)
+
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    client = httpx.AsyncClient(transport=transport, base_url="http://app")
+    async with app.router.lifespan_context(app), client:
+        assert (await client.post("/")).status_code == 500
+        assert await scalar(engine, COUNT) == 1
 
 
 async def test_sqlite_functions_are_not_lent_to_other_borrowers():
