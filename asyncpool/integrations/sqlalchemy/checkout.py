@@ -54,10 +54,10 @@ class Checkout:
     def terminate(self) -> None:
         """Give the connection back to be closed. The caller knows that its work is lost."""
         if self.is_garbage:  # the collector may run in any thread, at any line
-            self.lease._release_from_anywhere()
+            self.lease.end_from_any_thread()
         else:
             self.evict()
-            self.lease._end()
+            self.lease.end()
 
     def evict(self) -> None:
         """Have the connection closed when it is given back."""
