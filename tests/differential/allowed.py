@@ -12,7 +12,7 @@ Three more need no rule, because the programs steer clear of them:
   connects. Here no migration adds one.
 """
 
-from .program import Acquire, Call, Migrate, Savepoint, Swap, Transaction
+from .program import Acquire, Call, Migrate, Savepoint, Shortcut, Swap, Transaction
 from .run import CONNECTION_LOST, Status
 
 UNCOMMITTED_WORK = "UncommittedWork"
@@ -30,7 +30,7 @@ _OUTDATED = (
 
 def agree(got, right):
     """Tell whether the pool's outcome is an acceptable one."""
-    if _must_report_loss(right):
+    if must_report_loss(right):
         return _reports_loss(got, right)
     if _may_report_loss(right) and _reports_loss(got, right):
         return True
@@ -45,9 +45,20 @@ def may_refuse(got, right, earlier, refused):
     if got.error == UNCOMMITTED_WORK:
         # Some errors make SQLite roll back. Going on would commit half of a transaction.
         return right.state.status is Status.ABORTED
+    if isinstance(got.step, Call) and got.error and _sqlite_refuses(got.step.sql, right.state):
+        return got.error.startswith("Refusal")
     # Keeping statements prepared has this price, in the drivers' own pools too.
     is_outdated = got.error is not None and got.error.endswith(_OUTDATED)
     return is_outdated and _is_first_error_since_migration(earlier, refused)
+
+
+def _sqlite_refuses(sql, state):
+    is_shortcut = isinstance(state.lease, Shortcut)
+    if sql == "pragma foreign_keys = off":
+        # There it would do nothing, and the DROP TABLE that it was meant for would cascade.
+        return is_shortcut or state.status is not Status.IDLE
+    # SQLite cannot reset these counters, and a lease that never writes would see another's.
+    return "last_insert_rowid()" in sql and (is_shortcut or getattr(state.lease, "readonly", False))
 
 
 def _is_first_error_since_migration(earlier, refused):
@@ -62,7 +73,7 @@ def _is_first_error_since_migration(earlier, refused):
     return False
 
 
-def _must_report_loss(right):
+def must_report_loss(right):
     """Success means committed, even where the driver rolls back in silence."""
     state = right.state
     if right.error is not None:
@@ -73,7 +84,9 @@ def _must_report_loss(right):
         return state.has_written
     # asyncpg's `execute("commit")` is not silent: it returns "ROLLBACK".
     commits = isinstance(right.step, Savepoint) or right.step == Call("commit")
-    return commits and right.value == "None" and state.status is Status.ABORTED and state.has_written
+    return (
+        commits and right.value == "None" and state.status is Status.ABORTED and state.has_written
+    )
 
 
 def _may_report_loss(right):

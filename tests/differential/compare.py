@@ -16,7 +16,8 @@ class Difference:
         return (self.got.error, self.right.error) == (other.got.error, other.right.error)
 
     def __str__(self):
-        return f"at     {source(self.got.step)}\ngot    {self.got}\nright  {self.right}"
+        right = allowed.UNCOMMITTED_WORK if allowed.must_report_loss(self.right) else self.right
+        return f"at     {source(self.got.step)}\ngot    {self.got}\nright  {right}"
 
 
 async def compare(driver, database, program):
@@ -30,7 +31,9 @@ async def compare(driver, database, program):
                 raise AssertionError(f"the bare driver hangs at {source(right.step)}")
             if got.step == right.step and (position in refused or allowed.agree(got, right)):
                 continue
-            if position in refused or not allowed.may_refuse(got, right, pooled[:position], refused):
+            if position in refused or not allowed.may_refuse(
+                got, right, pooled[:position], refused
+            ):
                 return Difference(got, right)
             # To see that it had no effect, start again and let the bare connection fail there.
             refused[position] = got

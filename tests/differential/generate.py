@@ -11,6 +11,7 @@ from .program import (
     Abandon,
     Acquire,
     Call,
+    Cancel,
     Inspect,
     Kill,
     Migrate,
@@ -151,6 +152,8 @@ class _Generator:
     def shortcut(self):
         if "timeout" in self.mishaps and self.chance(0.2):
             return Shortcut(Timeout(self.call(self.vocabulary.endless, SHORTCUTS, repeat=False)))
+        if self.changes and self.chance(0.15):
+            return Shortcut(self.random.choice(self.changes))
         fails = "error" in self.mishaps and self.chance(0.2)
         statements = self.vocabulary.failing if fails else self.statements
         return Shortcut(self.call(statements, SHORTCUTS))
@@ -201,8 +204,8 @@ class _Generator:
         return Savepoint(tuple(steps), catches=self.chance(0.3), raises=self.chance(0.3))
 
     def timeout(self):
-        kind = self.random.choice(self.driver.timeouts)
-        return kind(self.call(self.vocabulary.endless, SHORTCUTS, repeat=False))
+        call = self.call(self.vocabulary.endless, SHORTCUTS, repeat=False)
+        return Timeout(call) if self.chance(0.7) and self.driver.outlives(call) else Cancel(call)
 
     def call(self, statements, only=None, repeat=True):
         def actions(statement):

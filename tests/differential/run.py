@@ -43,6 +43,7 @@ class Status(Enum):
 class State:
     """What was known of the bare connection before a step."""
 
+    lease: object = None
     status: Status = Status.IDLE
     has_written: bool = False
     is_dead: bool = False
@@ -256,7 +257,7 @@ class BareRun(Run):
 
     @contextlib.asynccontextmanager
     async def borrow(self, lease):
-        self._state = State()
+        self._state = State(lease)
         conn = await self.driver.connect(self.database.url)
         try:
             await self.init(conn)
@@ -271,7 +272,7 @@ class BareRun(Run):
 
     async def call(self, conn, call, endless=False):
         if conn is None:
-            async with self.borrow(Acquire()) as conn:
+            async with self.borrow(Shortcut(call)) as conn:
                 result = await self.call(conn, call, endless)
                 await self.driver.commit(conn)
                 return result
@@ -316,10 +317,12 @@ class BareRun(Run):
         if outcome and outcome.step == Call("commit"):
             state = replace(state, has_written=False)
         if outcome and outcome.step == Call("rollback"):
-            state = State(is_dead=state.is_dead)
+            state = State(state.lease, is_dead=state.is_dead)
         if not state.is_dead:
             failed = outcome and outcome.error and not isinstance(outcome.step, Savepoint)
             status = await self.driver.status(conn, self.database, state.status, failed)
             stays_written = status is Status.ABORTED and state.has_written
-            state = State(status, has_written=status is Status.WRITTEN or stays_written)
+            state = State(
+                state.lease, status, has_written=status is Status.WRITTEN or stays_written
+            )
         self._state = state

@@ -83,13 +83,16 @@ PRAGMAS = Topic(
     settings=({"cache_size": 22}, {"recursive_triggers": "on"}),
     init=("pragma cache_size = 33", "pragma case_sensitive_like = on"),
 )
+COUNTERS = Topic(
+    statements=(Read("select last_insert_rowid(), changes(), total_changes()"), INSERT, DELETE),
+)
 
 VOCABULARY = Vocabulary(
     schema=(
         "create table t (n int, note text); insert into t values (1, 'a'), (2, 'b'), (3, 'c')",
         "create table once (n int unique)",
     ),
-    topics=(COLUMNS, VIEWS, TEMP_TABLES, ATTACHED, FOREIGN_KEYS, PRAGMAS),
+    topics=(COLUMNS, VIEWS, TEMP_TABLES, ATTACHED, FOREIGN_KEYS, PRAGMAS, COUNTERS),
     insert=Write("insert into main.t (n) values (?)", 4, 5),
     failing=(
         Statement("select no_such_column"),

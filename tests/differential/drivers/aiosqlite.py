@@ -38,6 +38,8 @@ class Aiosqlite(Driver):
 
     async def configure(self, conn):
         await conn.executescript("pragma foreign_keys = on")
+        # Reading the schema later would be a transaction, whose end resets defer_foreign_keys.
+        await conn.execute_fetchall("select 1 from sqlite_master")
 
     async def start(self, conn, lease):
         pragmas = (lease.settings or {}) | ({"query_only": "on"} if lease.readonly else {})

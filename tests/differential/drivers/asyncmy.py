@@ -22,6 +22,10 @@ class Asyncmy(Driver):
     }
     client_changes = ("set_autocommit", "set_charset")
 
+    def outlives(self, call):
+        # Half a batch must not be committed. asyncmy prevents that by closing the connection.
+        return not call.action.startswith("executemany")
+
     def error_name(self, error):
         code = error.args[0] if isinstance(error, errors.Error) and error.args else ""
         return f"{type(error).__name__} {code}".strip()

@@ -4,7 +4,7 @@ import contextlib
 
 import asyncpool
 
-from ..program import Cancel, Timeout, Transaction
+from ..program import Transaction
 from ..run import ApplicationError
 
 # A lease and a shortcut of the same name give the same result.
@@ -18,13 +18,16 @@ class Driver:
     """
 
     needs_init = False
-    timeouts = (Timeout, Timeout, Cancel)
 
     def __init__(self, name, **pool_options):
         self.name, self.pool_options = name, pool_options
 
     def placeholders(self, sql):
         return sql.replace("?", "%s")
+
+    def outlives(self, call):
+        """Tell whether a lease can go on after this call was cancelled."""
+        return True
 
     async def call(self, conn, call):
         arguments = (self.placeholders(call.sql), call.args) if call.sql else ()

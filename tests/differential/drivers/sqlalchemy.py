@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 from asyncpool.integrations import sqlalchemy as integration
 
 from ..generate import Copy, Read, Statement, Write
-from ..program import Cancel, Transaction
+from ..program import Transaction
 from ..run import Status
 from .base import Driver
 
@@ -27,7 +27,6 @@ class SQLAlchemy(Driver):
         Copy: (),
     }
     client_changes = ("set_autocommit", "set_serializable")
-    timeouts = (Cancel,)  # SQLAlchemy gives up a connection whose statement was cancelled
 
     def __init__(self, name, inner, scheme):
         super().__init__(name)
@@ -37,6 +36,9 @@ class SQLAlchemy(Driver):
     def placeholders(self, sql):
         numbers = itertools.count()
         return re.sub(r"\?", lambda _: f"(:p{next(numbers)})", sql.replace(":", r"\:"))
+
+    def outlives(self, call):
+        return False  # SQLAlchemy invalidates the connection
 
     def error_name(self, error):
         cause = error.orig.__cause__ or error.orig if isinstance(error, DBAPIError) else None
