@@ -51,7 +51,8 @@ def main() -> int:
         print(f"check failed: {error}", file=sys.stderr)
         return 2
     except Exception as error:
-        print(f"check failed: {describe(error)}", file=sys.stderr)
+        each_host = getattr(error, "__notes__", ())
+        print(f"check failed: {describe(error)}", *each_host, sep="\n  ", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -11,6 +11,7 @@ from typing import Any
 
 from asyncpool.base.config import Config
 from asyncpool.base.errors import ConfigError
+from asyncpool.drivers.postgres.connector import PostgresConnector
 from asyncpool.drivers.urls import clean_url, parse_sqlite_url, scheme_of
 from asyncpool.factory import create_pool, from_env
 from asyncpool.pool import Pool
@@ -98,13 +99,25 @@ async def _postgres(pool: Pool[Any], config: Config) -> Report:
         for scope in ("database", "role")
         if f"limit of {scope}" in facts
     ]
+    found = await _pooler_and_reset(pool)
+    # The server sees only the pooler's end of the way.
+    behind = " (behind PgBouncer)" if config.pgbouncer else " (behind the pooler)"
     return {
         "round trip": await _round_trip(pool),
         "server": f"PostgreSQL {facts['server_version'].split()[0]}, {role}",
-        "TLS": facts.get("tls", "off") + (" (behind PgBouncer)" if config.pgbouncer else ""),
+        "TLS": facts.get("tls", "off") + (behind if config.pgbouncer or "pooler" in found else ""),
+        **found,
         "connections": _connections(limits, config),
         "timeouts": _short_timeouts(facts, _POSTGRES_TIMEOUTS, config),
     }
+
+
+async def _pooler_and_reset(pool: Pool[Any]) -> Report:
+    """What the connector has found out, where it is not the usual."""
+    connector, lease = pool.connector, pool.acquire()
+    async with lease:
+        found = connector.describe(lease.conn) if isinstance(connector, PostgresConnector) else {}
+    return {heading: text for heading, text in found.items() if text not in ("none", "pipelined")}
 
 
 async def _mysql(pool: Pool[Any], config: Config) -> Report:

@@ -4,7 +4,6 @@ No error here quotes the URL: when it is malformed, any part of it may be a pass
 reason the authority is not left to `urlsplit`, which also ends it at a `#` and knows one host only.
 """
 
-import difflib
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -15,6 +14,7 @@ from urllib.parse import quote, unquote
 
 from asyncpool.base.config import is_pool_option
 from asyncpool.base.errors import ConfigError
+from asyncpool.base.parsing import closest_name, parse_bool
 
 _MEMORY = ":memory:"
 _SCHEME = re.compile(r"[a-z][\w+.-]*(?=://)|(?:sqlite(?:\+\w+)?|file)(?=:)", re.I | re.A)
@@ -57,8 +57,8 @@ class ServerUrl:
 
     def unknown_parameter(self, name: str, known: Collection[str], advice: str) -> ConfigError:
         """The error for a parameter that the driver cannot use. `advice` is for no near match."""
-        if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.75):
-            advice = f"Did you mean {nearest[0]}?"
+        if nearest := closest_name(name, known):
+            advice = f"Did you mean {nearest}?"
         shown = "(not shown, as it may be part of the password)"
         shown = shown if self.has_secret_parameter else repr(name)
         return ConfigError(f"Unknown parameter {shown} in the database URL. {advice}")
@@ -201,10 +201,9 @@ def parse_sqlite_url(url: object) -> SqliteUrl:
         raise ConfigError("mode in a SQLite URL must be ro, rw, rwc or memory.")
     is_nameless = name in ("", _MEMORY)
     in_memory = is_nameless or mode == "memory" or uri_parameters.get("vfs") == "memdb"
-    is_immutable = uri_parameters.get("immutable", "").lower() in ("1", "true", "yes", "on")
     return SqliteUrl(
         path=None if in_memory else _absolute(name),
-        read_only=mode == "ro" or is_immutable,
+        read_only=mode == "ro" or bool(parse_bool(uri_parameters.get("immutable"))),
         uri_parameters=uri_parameters,
         pool_options=_take_pool_options(named),
         parameters=named,

@@ -103,10 +103,6 @@ class HostSelector(Generic[Conn]):
                     raise
                 raise TimeoutError(f"{tried[position]} did not answer in {timeout:g} s") from None
 
-        if len(untried) == 1 and not _needs_lookup(untried[0]):
-            tried.append(untried.pop())
-            return await attempt(0)
-
         delay = _PRIMARY_ATTEMPT_DELAY if target in _PRIMARY_TARGETS else _ATTEMPT_DELAY
         winner = None
         try:
@@ -166,7 +162,7 @@ class HostSelector(Generic[Conn]):
     ) -> None:
         losers = [task for task in tasks if task is not winner]
         for task in losers:
-            task.cancel()
+            _cancel(task)
             task.add_done_callback(self._discard_result)
         try:
             if losers:
@@ -179,6 +175,12 @@ class HostSelector(Generic[Conn]):
     def _discard_result(self, task: asyncio.Task[Conn]) -> None:
         if not task.cancelled() and _has_connected(task):
             self._discard(task.result())
+
+
+def _cancel(task: asyncio.Task[Conn]) -> None:
+    """Insist: a driver that uses `asyncio.wait_for` on Python 3.11 can miss a cancellation."""
+    if task.cancel():
+        task.get_loop().call_later(_CANCEL_TIMEOUT / 2, _cancel, task)
 
 
 def _has_connected(task: asyncio.Task[Conn]) -> bool:

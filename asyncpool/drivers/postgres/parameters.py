@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 
 from asyncpool.base.errors import ConfigError
-from asyncpool.base.parsing import BOOLEANS
+from asyncpool.base.parsing import BOOLEANS, normalize_name
 from asyncpool.drivers.postgres import libpq
 from asyncpool.drivers.sockets import Socket, enable_keepalive
 from asyncpool.drivers.urls import parse_server_url
@@ -20,7 +20,7 @@ SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full"
 
 # Names are looked up in lower case, without underscores. The others are JDBC's, Prisma's and
 # SQLAlchemy's.
-_SPELLINGS = {name.replace("_", ""): name for name in libpq.KEYWORDS} | {
+_SPELLINGS = {normalize_name(name): name for name in libpq.KEYWORDS} | {
     "currentschema": "search_path",
     "kerberosservername": "krbsrvname",
     "preparedstatementcachesize": "statement_cache_size",
@@ -42,16 +42,13 @@ _WITHOUT_EFFECT = """assumeminserverversion binaryparameters binarytransfer defa
 
 
 def _one_of(*words: str, **synonyms: str) -> Callable[[str], str]:
-    def squashed(text: str) -> str:
-        return re.sub("[_-]", "", text.strip().lower())
-
-    meanings = {squashed(word): word for word in words}
-    meanings |= {squashed(synonym): word for synonym, word in synonyms.items()}
+    spellings = {word: word for word in words} | synonyms
+    meanings = {normalize_name(spelling): word for spelling, word in spellings.items()}
 
     def read(text: str) -> str:
-        if squashed(text) not in meanings:
-            raise ValueError("one of " + ", ".join(words))
-        return meanings[squashed(text)]
+        if word := meanings.get(normalize_name(text.strip())):
+            return word
+        raise ValueError("one of " + ", ".join(words))
 
     return read
 
@@ -130,27 +127,24 @@ class ConnectionString:
         if parts.scheme.partition("+")[0] not in SCHEMES:
             raise ConfigError(f"A PostgreSQL URL starts with postgresql://, not {parts.scheme}://.")
         self.pool_options: dict[str, str] = {}
-        address = {
-            "host": ",".join(host.name for host in parts.hosts).strip(","),
-            "port": ",".join(str(host.port or "") for host in parts.hosts),
-            "user": parts.user,
-            "dbname": parts.database,
-        }
-        self.keywords = {name: text for name, text in address.items() if text and text.strip(",")}
-        if parts.password:
-            self.keywords["password"] = parts.password
+        address = {"user": parts.user, "password": parts.password, "dbname": parts.database}
+        if any(host.name for host in parts.hosts):
+            address["host"] = ",".join(host.name for host in parts.hosts)
+        if any(host.port for host in parts.hosts):
+            address["port"] = ",".join(str(host.port or "") for host in parts.hosts)
+        self.keywords = {name: text for name, text in address.items() if text}
 
         for written, text in {**parts.parameters, **parts.pool_options}.items():
-            squashed = written.lower().replace("_", "")
-            name = _SPELLINGS.get(squashed, written.lower())
-            if option := _POOL_OPTIONS.get(squashed):
+            plain = normalize_name(written)
+            name = _SPELLINGS.get(plain, written.lower())
+            if option := _POOL_OPTIONS.get(plain):
                 if text and (written == option or option not in parts.pool_options):
                     self.pool_options[option] = (
                         text if option == "max_size" else _zero_as_none(text)
                     )
             elif written in parts.pool_options:
                 self.pool_options[written] = text
-            elif squashed not in _WITHOUT_EFFECT and (text or name not in _READERS):
+            elif plain not in _WITHOUT_EFFECT and (text or name not in _READERS):
                 self.keywords[name] = _read_value(name, text, f"{written} in the database URL")
         _translate(self.keywords)
         _translate_tls(self.keywords)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
 from collections.abc import Mapping
 from typing import Any
@@ -48,7 +49,11 @@ class ConnectionFactory:
             chosen: dict[str, Any] = {name: own.get(name, keywords[name]) for name in keywords}
             if server.address or "hostaddr" in chosen:
                 chosen["hostaddr"] = server.address
-            return await self._connection_class.connect(**chosen, **rest)
+            try:
+                return await self._connection_class.connect(**chosen, **rest)
+            except asyncio.CancelledError as cancelled:
+                # psycopg's frames may hold the socket open for as long as they live.
+                raise cancelled.with_traceback(None) from None
 
         try:
             conn = await self._hosts.connect(keywords, connect_to, timeout)

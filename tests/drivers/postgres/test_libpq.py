@@ -299,15 +299,15 @@ async def test_a_cancel_request_goes_to_the_sessions_address(primary, names):
             assert await conn.fetchval("select 1") == 1
 
 
-async def test_cancelling_at_any_step_of_a_connect_logs_nothing(client, primary):
-    factory = client.factory(primary.url)
+async def test_cancelling_at_any_step_of_a_connect_logs_and_leaks_nothing(client, silent):
+    factory = client.factory(silent.url)
     for steps in range(12):
         connecting = asyncio.create_task(factory.connect({}, None))
         for _ in range(steps):
             await asyncio.sleep(0)
         connecting.cancel()
         await asyncio.wait([connecting])
-        if not connecting.cancelled():
-            await connecting.result().close()
+        assert connecting.cancelled()
     del connecting
-    await eventually(lambda: not primary.backends())
+    silent.restore()
+    await eventually(lambda: not silent.connections)
