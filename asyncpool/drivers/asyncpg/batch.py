@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import asyncio
 import types
-from collections.abc import Coroutine, Generator
-from typing import Any
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 @types.coroutine
-def run_batch(conn: Any, batch: Coroutine[Any, Any, Any]) -> Generator[Any, None, Any]:
+def cancellable(batch: Awaitable[Result], abort: Callable[[], None]) -> Generator[Any, Any, Result]:
     """Await `batch`. A cancel in mid-batch drops the connection, which commits nothing."""
+    steps = batch.__await__()
     task = asyncio.current_task()
     assert task is not None
     cancels_at_start = task.cancelling()
@@ -23,15 +26,16 @@ def run_batch(conn: Any, batch: Coroutine[Any, Any, Any]) -> Generator[Any, None
     while True:
         cancels = task.cancelling()
         try:
-            awaited = batch.send(None) if thrown is None else batch.throw(thrown)
+            awaited = steps.send(None) if thrown is None else steps.throw(thrown)
         except StopIteration as finished:
-            return finished.value
+            result: Result = finished.value
+            return result
         # asyncpg's own `timeout=` also cancels the task, but takes that back.
         was_own_timeout = task.cancelling() < cancels and task.cancelling() <= cancels_at_start
         if isinstance(thrown, asyncio.CancelledError) and not was_own_timeout:
             awaited.cancel()
-            conn.terminate()
-            batch.close()
+            abort()
+            steps.close()
             raise thrown
         try:
             thrown = None

@@ -3,56 +3,54 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import asyncpg
 
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault, SqlConnector
+from asyncpool.base.connector import Fault
 from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.drivers import postgres
+from asyncpool.drivers.asyncpg import messages, private
 from asyncpool.drivers.asyncpg.connect import ConnectionFactory
-from asyncpool.drivers.asyncpg.connection import plain_execute
 from asyncpool.drivers.asyncpg.handle import PROXIES, ConnectionReleased
-from asyncpool.drivers.asyncpg.session import LITERAL_SETTINGS, Session
-from asyncpool.drivers.asyncpg.wire import Wire, statement
-from asyncpool.drivers.failover import Demoted, Failover
+from asyncpool.drivers.asyncpg.private import Connection
+from asyncpool.drivers.asyncpg.session import Session
+from asyncpool.drivers.postgres.connector import PostgresConnector
+from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Effects, Plans
 from asyncpool.drivers.sockets import has_input
 
-# The wire leans on asyncpg's internals and the server's ways. Others get the awaited reset.
-_FAMILIAR_ASYNCPG = ("0.32.",)
-_FAMILIAR_SERVERS = range(14, 19)
-_LITERAL_SETTINGS = frozenset(map(str.lower, LITERAL_SETTINGS))
+_logger = logging.getLogger("asyncpool")
 
 
-class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
+class AsyncpgConnector(PostgresConnector[Any, Session]):
     """PostgreSQL through asyncpg. `connect` replaces `asyncpg.connect`, and gets its keywords."""
 
     proxies = PROXIES
     released_error = ConnectionReleased
+    _passes_settings_to_pgbouncer = True
 
     def __init__(
         self, url: object, *, connect: Callable[..., Awaitable[Any]] | None = None
     ) -> None:
+        super().__init__()
         self._factory = ConnectionFactory(url, connect=connect)
         self.pool_options = self._factory.pool_options
-        self._sessions: set[Session] = set()
-        self._failover = Failover()
-        self._functions_prepare = False
         self._last_arguments: Mapping[str, Any] = {}
+        self._effects = Effects()
+        self._logged_reasons: set[str] = set()
 
     def configure(self, config: Config) -> None:
-        postgres.check_options(config)
-        if isinstance(config.connect_args, Mapping):
-            self._last_arguments = self._arguments(config, config.connect_args)
-        else:
-            self._arguments(config, {})
         super().configure(config)
+        if isinstance(config.connect_args, Mapping):
+            self._last_arguments = config.connect_args
 
-    def _arguments(self, config: Config, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not config.pgbouncer:
+    def _connect_arguments(
+        self, config: Config, given: Mapping[str, Any], *, transaction_mode: bool
+    ) -> Mapping[str, Any]:
+        if not transaction_mode:
             return given
         if given.get("statement_cache_size", self._factory.statement_cache_size):
             raise ConfigError(
@@ -65,228 +63,218 @@ class AsyncpgConnector(SqlConnector["asyncpg.Connection[asyncpg.Record]"]):
     def host_count(self) -> int:
         return self._factory.host_count(self._last_arguments)
 
-    async def connect(self, **arguments: Any) -> Any:
-        config = self.config
-        self._last_arguments = arguments = dict(self._arguments(config, arguments))
-        conn = await self._factory.connect(arguments, config.connect_timeout)
+    async def _open(self, arguments: Mapping[str, Any]) -> Connection:
+        config, self._last_arguments = self.config, arguments
+        opened = await self._factory.connect(arguments, config.connect_timeout)
         try:
-            session = Session(conn, self._sessions, config.cleanup_timeout)
-            if config.settings and not config.pgbouncer:
-                await session.run(postgres.settings_statement(config.settings))
+            conn = private.adopt(opened)
+            session = Session(conn, self._sessions, config.cleanup_timeout, self.on_disconnect)
         except BaseException:
-            conn.terminate()
+            opened.terminate()
             raise
-        self._sessions.add(session)
         if config.init is not None:
             conn.add_query_logger(session.note_query)
         return conn
 
-    async def set_baseline(self, conn: Any) -> None:
-        session: Session = conn.session
-        config = self.config
+    def _session(self, conn: Connection) -> Session:
+        return conn.session
+
+    async def set_baseline(self, conn: Connection) -> None:
+        session, config = conn.session, self.config
         if self.in_transaction(conn):
             raise PoolError("the init hook left a transaction open")
         conn.remove_query_logger(session.note_query)
         await asyncio.sleep(0)  # asyncpg calls its loggers on the next turn of the loop
-        if config.pgbouncer or not _is_real_postgres(conn):
-            session.baseline = postgres.Baseline(0, {})
-            settings = [postgres.settings_statement(config.settings)] if config.settings else []
-            session.reset_sql = "\n".join((conn.get_reset_query(), *settings))
-        else:
-            texts = None if config.init is None else session.init_texts
-            session.baseline = await postgres.survey(session.fetch, config.settings, texts)
-            statements = session.baseline.reset_statements()
-            session.reset_sql = "; ".join((postgres.BEGIN_RESET, *statements, "COMMIT"))
+        await super().set_baseline(conn)
+        if session.is_own_postgres_session:
+            statements = tuple(session.baseline.reset_statements())
             if config.init is not None and config.reset == "session":
-                await session.run(session.reset_sql)  # shows now if the baseline cannot be restored
-            if config.pipelining and _can_pipeline(conn, session.baseline):
-                wire = Wire(conn._protocol, conn._transport, statements, session.forget_statements)
-                wire.install()
-                session.tap = session.wire = wire
-                session.plain_execute = plain_execute(conn)
-                if config.reset == "session":
-                    await self._ready_for_quick_resets(session, wire)
-        session.init_texts = []
+                await session.run("; ".join(statements))  # shows now if it cannot be restored
+            session.plans = plans = await Plans.start(self._effects, session.fetch)
+            prepares = session.statements.is_in_use
+            session.pipeline.reset = messages.shared_reset(statements, plans.missed_query, prepares)
         session.mark_baseline()
-        session.born_writable = not session.is_read_only
-        session.write_access = self._failover.watch(is_writable=session.born_writable)
+        session.awaited_because = _why_not_pipelined(session, config)
+        if session.awaited_because is None and config.reset == "session":
+            await session.prepare_pipelined_reset()
 
-    async def _ready_for_quick_resets(self, session: Session, wire: Wire) -> None:
-        # This prepares the reset's statements. While a borrower runs they must exist, as their
-        # loss is the only sign of a DEALLOCATE ALL inside a function.
-        wire.is_prepared = False
-        wire.defer_reset()
-        self._functions_prepare = await session.gives_row(postgres.PREPARING_FUNCTIONS_QUERY)
-        wire.is_in_doubt = False
+    def describe(self, conn: Connection) -> dict[str, str]:
+        why = conn.session.awaited_because
+        if callable(self.config.reset):
+            why = "reset is a function"
+        return {"reset": f"awaited: {why}" if why else "pipelined"} | super().describe(conn)
 
-    async def close(self, conn: Any) -> None:
+    async def close(self, conn: Connection) -> None:
         try:
             await conn.close()
         finally:
             self.abort(conn)
 
-    def abort(self, conn: Any) -> None:
-        session: Session = conn.session
-        self._sessions.discard(session)
-        session.stop_timer()
-        if session.wire is not None:
-            session.wire.stop_timer()
-        conn._aborted = conn._aborted or conn._loop.is_closed()
-        with contextlib.suppress(asyncpg.InternalClientError):  # it objects if already cut off
-            conn.terminate()
+    def is_closed(self, conn: Connection) -> bool:
+        return conn.is_closed()
 
-    async def ping(self, conn: Any) -> None:
-        await conn.session.run(self.config.ping_query or "SELECT 1")
-        self._check_write_access(conn.session)
-
-    def needs_ping(self, conn: Any) -> bool:
+    def needs_ping(self, conn: Connection) -> bool:
         # The server may have hung up since the loop last looked.
-        return conn.is_closed() or not conn.session.tap.is_quiet or has_input(conn.session.fileno)
+        return (
+            conn.is_closed() or not conn.session.pipeline.is_idle or has_input(conn.session.fileno)
+        )
 
-    def try_reset(self, conn: Any, whole_session: bool) -> bool:
-        session: Session = conn.session
-        if session.has_listeners:
-            session.drop_listeners()
-        if session.has_own_literals:
-            session.forget_own_literals()
-        protocol, wire = conn._protocol, session.wire
-        if session.needs_plain_reset or conn._top_xact is not None or protocol is None:
+    def try_reset(self, conn: Connection, whole_session: bool) -> bool:
+        session = conn.session
+        session.restore_listeners()
+        if not session.pipeline.is_idle or session.is_cancelling or conn.is_closed():
             return False
-        if protocol._is_cancelling() or protocol.is_closed() or not session.tap.is_quiet:
+        if private.transaction(conn) is not None:
             return False
-        if whole_session:
-            if wire is None:
+        if whole_session and session.pooler != "transaction":
+            if session.awaited_because or session.needs_awaited_reset or session.codecs:
                 return False
             # asyncpg would encode the next borrower's arguments before hearing of the reset.
-            wrong_encoding = session.server.get_text_codec() is not session.encoding
-            if wrong_encoding or wire.is_in_doubt or self._functions_prepare or session.codecs:
+            if session.server.get_text_codec() is not session.encoding:
                 return False
-            wire.defer_reset()
+            session.defer_reset()
         return True
 
-    async def rollback(self, conn: Any) -> None:
-        session: Session = conn.session
-        session.drop_listeners()
-        session.forget_own_literals()
-        conn._check_open()
-        await conn._protocol._wait_for_cancellation()
-        conn._check_open()
-        session.stop_timer()
-        is_open, conn._top_xact = conn.is_in_transaction(), None
+    def flush(self, conn: Connection) -> None:
+        conn.session.pipeline.flush()
+
+    async def rollback(self, conn: Connection) -> None:
+        session = conn.session
+        session.restore_listeners()
+        await session.wait_for_cancel()
+        is_open = conn.is_in_transaction()
+        private.set_transaction(conn, None)
         if is_open:
+            if session.plans is not None:
+                session.plans.note(Effect.END, "")
             await session.run("ROLLBACK")
-        elif not session.tap.is_quiet:
-            await session.run("SELECT 1")  # ends what an unfinished prepare began
-        session.needs_plain_reset = False
+        elif not session.pipeline.is_idle:
+            await session.catch_up()  # ends what an unfinished prepare began
 
-    async def reset(self, conn: Any) -> None:
-        session: Session = conn.session
-        baseline = session.baseline
-        if baseline.backend_pid:
-            drift = baseline.prepared_drift_query(session.cached_statements())
-            if await session.gives_row(f"{session.reset_sql}; {drift}") or session.named_statements:
-                await session.restore_prepared()
-        elif session.reset_sql:
-            await session.run(session.reset_sql)
-        if baseline.fixtures and await session.gives_row(baseline.fixtures_query()):
-            raise RuntimeError("the borrower changed the locks, cursors or temp objects of init")
+    async def reset(self, conn: Connection) -> None:
+        session = conn.session
         await session.restore_codecs()
-        if session.wire is not None and session.wire.is_in_doubt:
-            await self._ready_for_quick_resets(session, session.wire)
-        self._check_write_access(session)
+        await super().reset(conn)
+        session.needs_awaited_reset = False
+        why = session.awaited_because
+        if why and self.config.pipelining and why not in self._logged_reasons:
+            self._logged_reasons.add(why)
+            if session.pooler != "transaction":
+                _logger.warning("%s: each reset takes a round trip, as %s", self.config.name, why)
 
-    def _check_write_access(self, session: Session) -> None:
-        refused, session.refused_write = session.refused_write, False
-        if (session.born_writable or refused) and session.is_read_only:
-            raise Demoted("the server has turned read-only")
+    async def _reset_to_baseline(self, conn: Connection) -> None:
+        await conn.session.reset()
 
-    def in_transaction(self, conn: Any) -> bool:
-        protocol = conn._protocol
-        if conn._top_xact is not None:
-            return protocol is None or conn.is_in_transaction()
-        return protocol is not None and protocol.is_in_transaction()
+    def in_transaction(self, conn: Connection) -> bool:
+        return conn.is_in_transaction() or (
+            conn.is_closed() and private.transaction(conn) is not None
+        )
 
-    async def has_uncommitted_writes(self, conn: Any) -> bool:
-        try:
-            return bool(await conn.session.gives_row(postgres.WRITES_QUERY))
-        except asyncpg.InFailedSQLTransactionError:
-            return True
+    async def has_uncommitted_writes(self, conn: Connection) -> bool:
+        return await conn.session.may_have_work()
 
-    def classify(self, conn: Any, error: BaseException) -> Fault:
-        session: Session = conn.session
-        if isinstance(error, Demoted):
-            return Fault.FAILOVER
+    def classify(self, conn: Connection, error: BaseException) -> Fault:
+        session = conn.session
+        if session.plans is not None:
+            session.plans.note_error()
+        if isinstance(
+            error,
+            asyncpg.InternalClientError | asyncpg.InterfaceError | asyncpg.PostgresConnectionError,
+        ):
+            session.explain(error)
         if conn.is_closed():
             return Fault.DEAD
         if isinstance(error, asyncpg.InternalClientError):
             return Fault.INTERRUPTED
-        state = getattr(error, "sqlstate", None)
-        if state == postgres.UNKNOWN_PREPARED_STATEMENT:
-            conn._drop_local_statement_cache()
-        is_refused = state == postgres.READ_ONLY_TRANSACTION and session.is_read_only
-        if is_refused and session.write_access.note_refused_write():
-            # The borrower may have asked for this. A clean session will tell.
-            session.refused_write = session.needs_plain_reset = True
-            return Fault.SUSPECT
-        return Fault.NONE
+        if isinstance(error, asyncpg.InvalidSQLStatementNameError):
+            session.clear_statement_cache()
+        return super().classify(conn, error)
 
     async def begin(
-        self, conn: Any, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
+        self,
+        conn: Connection,
+        readonly: bool,
+        isolation: Any,
+        settings: Mapping[str, Any] | None,
     ) -> None:
-        session: Session = conn.session
-        sql, values = postgres.local_settings(settings) if settings else ("", [])
+        session = conn.session
         # asyncpg's own object, so that conn.transaction() inside makes a savepoint.
         transaction = conn.transaction(isolation=isolation, readonly=readonly)
-        wire = session.wire
-        if wire is None or not wire.is_quiet or conn._protocol._is_cancelling():
+        texts = postgres.setting_texts(settings) if settings else {}
+        sql, values = postgres.local_settings(texts) if texts else ("", [])
+        can_defer = session.pipeline.is_idle and not (
+            session.awaited_because or session.is_cancelling
+        )
+        # asyncpg must hear of another encoding before it encodes the first statement's arguments.
+        if not can_defer or "client_encoding" in texts:
             await transaction.start()
-            if settings:
-                await conn.execute(sql, *values)
+            if texts:
+                if _enter_scope(session, texts):
+                    await session.run(DISCARD_PLANS)
+                await private.execute_unchecked(conn, sql, values)
             return
         opening = []
         if readonly or isolation:
             # Apart from BEGIN, so that a refusal leaves an aborted transaction, not autocommit.
             modes = postgres.transaction_modes(readonly, isolation)
-            opening.append(statement(f"SET TRANSACTION {modes}"))
-        if settings:
-            session.has_own_literals |= not _LITERAL_SETTINGS.isdisjoint(values)
+            opening.append(messages.statement(f"SET TRANSACTION {modes}"))
+        if texts:
             encoding = session.server.get_text_codec().name
-            opening.append(statement(sql, [value.encode(encoding) for value in values]))
-        wire.defer_begin(opening)
-        conn._top_xact = session.deferred_transaction = transaction
+            opening.append(messages.statement(sql, [value.encode(encoding) for value in values]))
+            if _enter_scope(session, texts):
+                opening.append(messages.statement(DISCARD_PLANS))
+        session.pipeline.defer_begin(opening)
+        session.deferred_transaction = transaction
+        private.set_transaction(conn, transaction)
 
-    async def commit(self, conn: Any) -> None:
-        status = await conn.execute("COMMIT")
-        conn._top_xact = None
-        if status != "COMMIT":
+    async def commit(self, conn: Connection) -> None:
+        if await _end_transaction(conn, "COMMIT") != "COMMIT":
             raise postgres.aborted_transaction()
 
-    async def execute(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
+    async def rollback_transaction(self, conn: Connection) -> None:
+        """End what `begin` began, in the middle of a lease."""
+        await _end_transaction(conn, "ROLLBACK")
+
+    async def execute(self, conn: Connection, sql: str, args: Sequence[Any]) -> str:
         return await conn.execute(sql, *args)
 
-    async def executemany(self, conn: Any, sql: str, rows: Iterable[Any]) -> None:
+    async def executemany(self, conn: Connection, sql: str, rows: Iterable[Any]) -> None:
         await conn.executemany(sql, rows)
 
-    async def fetch(self, conn: Any, sql: str, args: Sequence[Any]) -> list[Any]:
-        rows: list[Any] = await conn.fetch(sql, *args)
-        return rows
+    async def fetch(self, conn: Connection, sql: str, args: Sequence[Any]) -> list[Any]:
+        return await conn.fetch(sql, *args)
 
-    async def fetchrow(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
+    async def fetchrow(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
         return await conn.fetchrow(sql, *args)
 
-    async def fetchval(self, conn: Any, sql: str, args: Sequence[Any]) -> Any:
+    async def fetchval(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
         return await conn.fetchval(sql, *args)
 
 
-def _is_real_postgres(conn: Any) -> bool:
-    """Tell PostgreSQL from the databases that only speak its protocol."""
-    return bool(conn._server_caps.advisory_locks)
+def _enter_scope(session: Session, settings: Mapping[str, str]) -> bool:
+    """Take note of a transaction's settings, and say whether the plans must be discarded."""
+    if session.plans is None:
+        return False
+    discards = session.plans.begin(settings)
+    session.statements.scope = session.plans.scope
+    return discards
 
 
-def _can_pipeline(conn: Any, baseline: postgres.Baseline) -> bool:
-    return (
-        asyncpg.__version__.startswith(_FAMILIAR_ASYNCPG)
-        and conn.get_server_version().major in _FAMILIAR_SERVERS
-        and conn.get_server_pid() == baseline.backend_pid  # a proxy makes up its own
-        and not (baseline.fixtures or baseline.prepared)  # checking on those takes an answer
-    )
+async def _end_transaction(conn: Connection, command: str) -> str:
+    try:
+        return await conn.execute(command)
+    finally:
+        if not conn.is_closed() and not conn.session.pipeline.opening:
+            private.set_transaction(conn, None)
+
+
+def _why_not_pipelined(session: Session, config: Config) -> str | None:
+    if not config.pipelining:
+        return "pipelining is off"
+    if session.pooler:
+        return "a pooler or proxy stands before the server"
+    if session.other_server:
+        return f"the server is {session.other_server}"
+    if session.baseline.fixtures or session.baseline.prepared:  # checking on those takes an answer
+        return "init left locks, cursors, prepared statements or temporary objects"
+    return None

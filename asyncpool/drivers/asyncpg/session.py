@@ -1,179 +1,362 @@
-"""The client's half of a pooled asyncpg connection: its baseline, and what has strayed from it."""
+"""What the pool keeps beside an asyncpg connection, and the way back to its baseline."""
 
 from __future__ import annotations
 
 import asyncio
+import functools
+import logging
 import re
-from collections.abc import Awaitable, Callable, Collection
+import warnings
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import Context
-from typing import Any
+from typing import Any, TypeVar
+
+import asyncpg
 
 from asyncpool.drivers import postgres
-from asyncpool.drivers.asyncpg.connection import pooled
-from asyncpool.drivers.asyncpg.tap import PlainTap, Tap
-from asyncpool.drivers.asyncpg.wire import Wire, frame
+from asyncpool.drivers.asyncpg import messages, private
+from asyncpool.drivers.asyncpg.batch import cancellable
+from asyncpool.drivers.asyncpg.cache import Cached, Key, StatementCache
+from asyncpool.drivers.asyncpg.pipeline import Pipeline
+from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY, Effect
+from asyncpool.drivers.postgres.session import PostgresSession
 
-_QUOTE = re.compile(r"'|\$\w*\$")
-_LISTENER_SETS = ("_log_listeners", "_termination_listeners", "_query_loggers")
+Result = TypeVar("Result")
+Codecs = dict[tuple[str, str], functools.partial[Awaitable[None]]]
+
+# The least that the server can be asked. It takes no snapshot.
+_NOTHING = "SHOW transaction_isolation"
 _REPORTED_SETTINGS = """application_name DateStyle default_transaction_read_only IntervalStyle
-    is_superuser search_path session_authorization standard_conforming_strings TimeZone"""
+    is_superuser search_path session_authorization standard_conforming_strings TimeZone""".split()  # noqa: SIM905
+# A pipelined reset would find these too, but by failing, which the server logs.
+_needs_awaited_reset = re.compile(r"\b(prepare|deallocate|discard|idle_session_timeout)\b", re.I)
+_drops_statements = re.compile(r"\b(deallocate|discard)\s+(prepare\s+)?all\b", re.I)
+_MOST_TEXTS = 256
+_MAY_SET = (Effect.SET, Effect.CHANGE, Effect.SCRIPT)
 
-# A statement's literals are read once, when it is prepared, and these decide how.
-LITERAL_SETTINGS = ("TimeZone", "DateStyle", "IntervalStyle", "standard_conforming_strings")
 
-Codecs = dict[tuple[str, str], Callable[[], Awaitable[None]]]
+class Session(PostgresSession):
+    """Runs a borrower's statements as a new connection would, and cleans up after it."""
 
-
-class Session:
-    """What the pool keeps beside one connection."""
-
-    baseline: postgres.Baseline
-    reset_sql: str
-
-    def __init__(self, conn: Any, siblings: Collection[Session], cancel_limit: float) -> None:
+    def __init__(
+        self,
+        conn: private.Connection,
+        siblings: Collection[Session],
+        cancel_timeout: float,
+        on_disconnect: Callable[[], None],
+    ) -> None:
         self.conn = conn
         self.siblings = siblings
+        self.cancel_timeout = cancel_timeout
+        self._on_disconnect = on_disconnect
+        self.protocol, transport = private.parts(conn)
         self.server = conn.get_settings()
-        self.fileno: int = conn._transport.get_extra_info("socket").fileno()
-        self.wire: Wire | None = None
-        self.tap: Tap = PlainTap(conn._protocol)  # the wire, once there is one
-        conn._transport.set_protocol(self.tap)
-        self.plain_execute: object = None  # asyncpg's `_execute`, if it is safe to skip
-        self.init_texts: list[str] = []
-        self.born_writable = False
-        self.condemned_from = 0.0
+        self.fileno: int = transport.get_extra_info("socket").fileno()
+        self.pipeline = Pipeline(self.protocol, transport, self)
+        self.statements = private.replace_cache(conn, StatementCache)
+        self._record_class = self.protocol.get_record_class()
+        self._cancel: asyncio.Task[None] | None = None
+        self.init_texts = []
+        #: Why resets and BEGINs are not pipelined, or None if they are.
+        self.awaited_because: str | None = "the connection is not ready"
 
-        # Set by a borrower's doings.
+        # Set by what a borrower does.
         self.deferred_transaction: object = None
-        self.needs_plain_reset = False
-        self.refused_write = False
-        self.has_listeners = False
+        self._transaction_texts: set[str] = set()
+        self.last_status = ""
+        self.needs_awaited_reset = False
         self.listening_handle: object = None
         self.codecs: Codecs = {}  # for each type, the last call that set its codec
-        self.named_statements: list[Any] = []
-        self.has_own_literals = False
-        self.statements_with_own_literals: set[str] = set()
-        self._base_literals = self._literal_settings()
-
-        self.cancel_limit = cancel_limit
-        self._cancel_timer: asyncio.TimerHandle | None = None
-        # The class is changed, not passed to connect(), which a user's own function may ignore.
-        conn.__class__ = pooled(conn.__class__)
+        self.named_statements: dict[str, private.Statement | None] = {}
         conn.session = self
 
-    def note_query(self, query: Any) -> None:
-        self.init_texts += (query.query, repr(query.args))
+    @property
+    def announced_pid(self) -> int:
+        return self.protocol.get_server_pid()
 
-    def mark_baseline(self) -> None:
-        conn = self.conn
-        self.encoding = self.server.get_text_codec()
-        self._base_literals = self._literal_settings()
-        self._base_codecs, self.codecs = self.codecs, {}
-        self._base_channels = {name: set(calls) for name, calls in conn._listeners.items()}
-        self._base_listeners = {name: set(getattr(conn, name)) for name in _LISTENER_SETS}
-        self._base_reports = b"".join(
-            frame(b"S", f"{name}\0{getattr(self.server, name)}\0".encode())
-            for name in _REPORTED_SETTINGS.split()
-            if hasattr(self.server, name)
-        )
+    def reported(self, name: str) -> str | None:
+        return getattr(self.server, name, None)
+
+    def clear_statement_cache(self) -> None:
+        self.statements.clear()
+
+    def abort(self) -> None:
+        self.pipeline.stop_timer()
+        private.terminate(self.conn)
+
+    # The pool's own SQL, which query loggers do not see.
+
+    async def run(self, sql: str, timeout: float | None = None) -> str:
+        await self.wait_for_cancel(timeout)
+        return await self.protocol.query(sql, timeout)
+
+    async def fetch(self, sql: str, timeout: float | None = None) -> list[list[str | None]]:
+        await self.wait_for_cancel(timeout)
+        # Half a notification may have come. If so, a reply that is known shows where frames start.
+        is_aligned = self.pipeline.is_ready or bool(self.pipeline.opening)
+        self.pipeline.captured = captured = bytearray()
+        try:
+            await self.protocol.query(sql if is_aligned else f"{_NOTHING}; {sql}", timeout)
+        finally:
+            self.pipeline.captured = None
+        reply = captured if is_aligned else captured.partition(messages.frame(b"C", b"SHOW\0"))[2]
+        return messages.rows(bytes(reply), self.server.get_text_codec().name)
+
+    async def catch_up(self, timeout: float | None = None) -> None:
+        """Have all that was deferred sent, and wait for the answer."""
+        await self.run(_NOTHING, timeout)
+
+    # A borrower's statements.
+
+    async def before(self, sql: str, timeout: float | None, *, may_be_script: bool = False) -> None:
+        """Make the session fit to run `sql`, and take note of what that may do."""
+        if self._cancel is not None:
+            await self.wait_for_cancel(timeout)
+        if not self.protocol.is_in_transaction():
+            self._transaction_texts = {sql}
+        elif len(self._transaction_texts) < _MOST_TEXTS:
+            self._transaction_texts.add(sql)
+        plans = self.plans
+        if plans is None:
+            return
+        effect = plans.effects.of(sql, may_be_script)
+        if plans.needs_check(effect) and not self.pipeline.is_aborted:
+            await plans.check(effect, functools.partial(self.fetch, timeout=timeout))
+            self.statements.scope = plans.scope
+        plans.note(effect, sql)
+        if effect in _MAY_SET and _needs_awaited_reset.search(sql):
+            self.needs_awaited_reset = True
+            if _drops_statements.search(sql):
+                self.statements.clear()
+
+    async def run_cached(
+        self,
+        sql: str,
+        record_class: type | None,
+        rows: Sequence[Sequence[Any]] | None,
+        timeout: float | None,
+        run: Callable[[], Awaitable[Result]],
+    ) -> Result:
+        """Await `run`, which finds `sql` in the cache or prepares it, and then executes it.
+
+        `rows` are the arguments for each execution, or None if they can only be read once.
+        """
+        await self.before(sql, timeout)
+        key = (sql, record_class or self._record_class, False)
+        cached, opening = self.statements.find(key), self.pipeline.opening
+        try:
+            if rows is not None and (cached is None or cached.fits(rows)):
+                return await run()
+            with self.statements.bypassed():
+                return await run()
+        except asyncpg.PostgresError as error:
+            if not await self._forget_if_outdated(error, key, cached) or rows is None:
+                raise
+            is_unsent = _is_encoding_error(error) and len(rows) == 1
+            if not is_unsent and self.conn.is_in_transaction():
+                if not opening or not self.pipeline.is_aborted:
+                    raise
+                self.pipeline.defer_restart(opening)  # nothing else had run in it
+        return await run()
+
+    async def _forget_if_outdated(
+        self, error: asyncpg.PostgresError, key: Key, cached: Cached | None
+    ) -> bool:
+        """Drop what may have caused `error`, and say whether to try again."""
+        if _is_encoding_error(error):
+            entry = self.statements.find(key)
+            if entry is None or entry.takes_user_types:
+                self.server.clear_type_cache()
+                self.statements.clear()
+                return True
+            self.statements.remove(key)
+            return cached is not None
+        if not postgres.is_outdated(error.sqlstate, error.context):
+            if cached is not None and error.sqlstate.startswith(("08P", "22", "42", "XX")):
+                self.statements.remove(key)  # an argument may have been sent as the wrong type
+            return False
+        if isinstance(error, asyncpg.InvalidSQLStatementNameError):
+            self.statements.clear()
+        elif cached is not None or isinstance(error, asyncpg.InvalidCachedStatementError):
+            await self.conn.reload_schema_state()  # on every connection of the pool
+            if self.plans is not None:
+                self.plans.effects.clear()  # or else a statement has changed the scope unseen
+        else:
+            return False
+        return True
+
+    async def run_batch(
+        self, send: Callable[[], Awaitable[Result]], timeout: float | None
+    ) -> Result:
+        # Unaware of a deferred BEGIN, asyncpg would end a failed batch with ROLLBACK.
+        is_unaware = self.conn.is_in_transaction() and not self.protocol.is_in_transaction()
+        if is_unaware or self.pipeline.is_holding or self.pipeline.opening:
+            await self.catch_up(timeout)
+        return await cancellable(send(), self.abort)
+
+    async def may_have_work(self) -> bool:
+        """Whether rolling back the open transaction may lose more than its reads."""
+        if len(self._transaction_texts) >= _MOST_TEXTS:
+            return True
+        try:
+            return bool(await self.fetch(postgres.work_query(self._transaction_texts)))
+        except asyncpg.PostgresError:  # it has failed, or the role may not look
+            return True
+
+    # Cancellation.
 
     @property
-    def is_read_only(self) -> bool:
-        names = ("in_hot_standby", "default_transaction_read_only")
-        return any(getattr(self.server, name, "off") == "on" for name in names)
-
-    async def run(self, sql: str) -> str:
-        """Run the pool's own SQL, out of sight of query loggers and tracing."""
-        self.conn._check_open()
-        status: str = await self.conn._protocol.query(sql, None)
-        return status
-
-    async def gives_row(self, sql: str) -> bool:
-        return await self.run(sql) != "SELECT 0"
-
-    async def fetch(self, sql: str) -> list[Any]:
-        conn = self.conn
-        state = await conn._get_statement(sql, None, use_cache=False, ignore_custom_codec=True)
-        rows: list[Any] = await conn._protocol.bind_execute(state, (), "", 0, False, None)
-        return rows
-
-    async def finish_begin(self) -> None:
-        """Send a deferred BEGIN. Unaware of it, asyncpg would end a failed batch with ROLLBACK."""
-        if self.conn.is_in_transaction() and not self.conn._protocol.is_in_transaction():
-            await self.run("SHOW transaction_isolation")  # takes no snapshot
-
-    def drop_listeners(self) -> None:
-        conn = self.conn
-        conn._listeners = {name: set(calls) for name, calls in self._base_channels.items()}
-        for name, listeners in self._base_listeners.items():
-            setattr(conn, name, set(listeners))
-        self.has_listeners, self.listening_handle = False, None
-
-    def report_baseline(self) -> None:
-        """Tell asyncpg now what the server will report once the deferred reset has run."""
-        if self.wire is not None and self.wire.is_resetting:
-            self.conn._protocol.data_received(self._base_reports)
-
-    async def restore_codecs(self) -> None:
-        for schema, name in list(self.codecs):
-            await self.conn.reset_type_codec(name, schema=schema)
-            if (schema, name) in self._base_codecs:
-                await self._base_codecs[schema, name]()
-        self.codecs.clear()
-
-    def cached_statements(self) -> dict[str, str]:
-        states = self.conn._stmt_cache.iter_statements()
-        return {state.name: state.query for state in states if not state.closed}
-
-    def note_statement(self, name: str) -> None:
-        if self.has_own_literals or self._literal_settings() != self._base_literals:
-            self.has_own_literals = True
-            self.statements_with_own_literals.add(name)
-
-    def forget_own_literals(self) -> None:
-        """Uncache the statements whose literals were read in the borrower's own time zone."""
-        for state in list(self.conn._stmt_cache.iter_statements()):
-            if state.name in self.statements_with_own_literals and _QUOTE.search(state.query):
-                state.mark_closed()
-                self.conn._maybe_gc_stmt(state)
-        self.has_own_literals = False
-        self.statements_with_own_literals.clear()
-
-    def _literal_settings(self) -> list[str | None]:
-        return [getattr(self.server, name, None) for name in LITERAL_SETTINGS]
-
-    def forget_statements(self) -> dict[bytes, bytes]:
-        known = {name.encode(): sql.encode() for name, sql in self.cached_statements().items()}
-        self.conn._drop_local_statement_cache()
-        return known
-
-    async def restore_prepared(self) -> None:
-        """Drop the statements that a borrower named, and forget those that it dropped."""
-        for state in self.named_statements:
-            state.attach()  # or asyncpg would close the name later, when it may be another's
-        named = {state.name for state in self.named_statements}
-        self.named_statements.clear()
-        await self.conn._cleanup_stmts()
-        present = dict(await self.fetch(postgres.PREPARED_QUERY))
-        if not self.baseline.prepared <= present.keys():
-            raise RuntimeError("a borrower dropped a statement that init had prepared")
-        if not self.cached_statements().keys() <= present.keys():
-            self.conn._drop_local_statement_cache()
-        for name, from_sql in present.items():
-            if (from_sql or name in named) and name not in self.baseline.prepared:
-                await self.run(f"DEALLOCATE {postgres.identifier(name)}")
+    def is_cancelling(self) -> bool:
+        return self._cancel is not None and not self._cancel.done()
 
     def watch_cancel(self) -> None:
         """Bound the wait for a cancel, which asyncpg would keep up for ever on a silent network."""
 
-        def check() -> None:
-            if self.conn._cancellations:
-                self.conn.terminate()
+        async def watch() -> None:
+            try:
+                async with asyncio.timeout(self.cancel_timeout):
+                    await private.wait_for_cancellation(self.protocol)
+            except Exception:
+                self.abort()
 
-        self.stop_timer()
-        loop = asyncio.get_running_loop()
-        self._cancel_timer = loop.call_later(self.cancel_limit, check, context=Context())
+        self._cancel = asyncio.get_running_loop().create_task(watch(), context=Context())
 
-    def stop_timer(self) -> None:
-        if self._cancel_timer is not None:
-            self._cancel_timer.cancel()
+    async def wait_for_cancel(self, timeout: float | None = None) -> None:
+        """Wait until any cancelled statement has ended, and raise if the connection has."""
+        if self._cancel is not None:
+            if not self._cancel.done():
+                async with asyncio.timeout(timeout):
+                    await asyncio.wait([self._cancel])
+            self._cancel = None
+        if self.conn.is_closed():
+            raise asyncpg.InterfaceError("connection is closed")
+
+    # What the pipeline hears.
+
+    def on_report(self) -> None:
+        if self.plans is not None:
+            self.plans.note_reports(self.reported)
+
+    def on_temp_schema(self) -> None:
+        if self.plans is not None:
+            self.plans.always_checks = True
+
+    def on_failed_reset(self, guard_reason: str | None) -> None:
+        self.statements.clear()
+        if guard_reason is not None:
+            self.on_temp_schema()
+            if not guard_reason.startswith(HAS_TEMP):
+                self.awaited_because = guard_reason
+
+    def on_connection_lost(self) -> None:
+        if self._cancel is not None:
+            self._cancel.cancel()
+        self._on_disconnect()
+
+    def explain(self, error: BaseException) -> None:
+        """Add to asyncpg's "connection is closed" the reason that the server gave."""
+        fields = self.pipeline.fatal_error()
+        if fields is not None and error.args and fields["M"] not in str(error):
+            error.args = (f"{error.args[0]}: {fields['M']}", *error.args[1:])
+            error.__cause__ = asyncpg.PostgresError.new(fields)
+
+    # The baseline, and the way back to it.
+
+    def note_query(self, query: asyncpg.connection.LoggedQuery) -> None:
+        self.init_texts += (query.query, repr(query.args))
+
+    def mark_baseline(self) -> None:
+        self.encoding = self.server.get_text_codec()
+        self.baseline_codecs, self.codecs = self.codecs, {}
+        self.baseline_reports = _shared_reports(tuple(map(self.reported, _REPORTED_SETTINGS)))
+        self._baseline_listeners = private.listeners(self.conn)
+        private.set_listeners(self.conn, self._baseline_listeners)
+        self.named_statements.clear()
+        self.needs_awaited_reset = False
+        self.statements.scope = self.plans.scope if self.plans else ()
+
+    def restore_listeners(self) -> None:
+        self.listening_handle = None
+        now, baseline = private.listeners(self.conn), self._baseline_listeners
+        if now == baseline or self.conn.is_closed():
+            return
+        private.set_listeners(self.conn, baseline)
+        channels = [name for name, calls in now[0].items() if calls - baseline[0].get(name, set())]
+        if channels or now[1] - baseline[1]:
+            subject = ", ".join(map(repr, channels)) or "log messages"
+            message = f"a connection was released with an active listener for {subject}"
+            try:
+                warnings.warn(f"{message}, which is removed", asyncpg.InterfaceWarning, 1)
+            except asyncpg.InterfaceWarning:  # a filter must not stop the release
+                logging.getLogger("asyncpool").warning(message)
+
+    def defer_reset(self) -> None:
+        assert self.plans is not None
+        reset = self.pipeline.reset
+        self.pipeline.defer_reset(reset.discarding if self.plans.reset() else reset.usual)
+        self.statements.scope = self.plans.scope
+
+    async def prepare_pipelined_reset(self) -> None:
+        # While a borrower runs, the reset's statements must exist: their loss is the only sign
+        # of a DEALLOCATE ALL inside a function.
+        self.pipeline.defer_reset(self.pipeline.reset.fresh)
+        await self.catch_up()
+
+    async def reset(self) -> None:
+        """The awaited reset. It takes one round trip, unless it finds more to do."""
+        plans, baseline = self.plans, self.baseline
+        assert plans is not None
+        discards = plans.reset()
+        self.statements.scope = plans.scope
+        cached = [each.name for each in self.statements.iter_statements() if not each.closed]
+        statements = (
+            postgres.BEGIN_RESET,
+            "SET LOCAL statement_timeout = 0",
+            f"{TEMP_QUERY}; {DISCARD_PLANS}" if discards else plans.missed_query,
+            *baseline.reset_statements(),
+            "COMMIT",
+            baseline.prepared_drift_query(cached),
+        )
+        rows = await self.fetch("; ".join(statements))
+        if any(rows):  # only the last query gives a row with no columns
+            plans.always_checks = True
+            if not discards:
+                await self.run(DISCARD_PLANS)
+        if [] in rows or self.named_statements:
+            await self._restore_prepared(cached)
+        if baseline.fixtures and await self.fetch(baseline.fixtures_query()):
+            raise RuntimeError("the borrower changed the locks, cursors or temp objects of init")
+        if self.awaited_because is None and (self.needs_awaited_reset or [] in rows):
+            await self.prepare_pipelined_reset()
+
+    async def _restore_prepared(self, cached: Collection[str]) -> None:
+        """Drop the statements that a borrower named, and forget those that it dropped."""
+        named, self.named_statements = self.named_statements, {}
+        for statement in filter(None, named.values()):
+            statement.attach()  # or asyncpg would close the name later, when it may be another's
+        await private.close_unused_statements(self.conn)
+        present = {str(name): sql == "t" for name, sql in await self.fetch(postgres.PREPARED_QUERY)}
+        if not self.baseline.prepared <= present.keys():
+            raise RuntimeError("a borrower dropped a statement that init had prepared")
+        if not present.keys() >= set(cached):
+            self.statements.clear()
+        for name, from_sql in present.items():
+            if (from_sql or name in named) and name not in self.baseline.prepared:
+                await self.run(f"DEALLOCATE {postgres.identifier(name)}")
+
+    async def restore_codecs(self) -> None:
+        for schema, name in list(self.codecs):
+            await self.conn.reset_type_codec(name, schema=schema)
+            if (schema, name) in self.baseline_codecs:
+                await self.baseline_codecs[schema, name]()
+        self.codecs.clear()
+
+
+def _is_encoding_error(error: asyncpg.PostgresError) -> bool:
+    """Whether asyncpg, and not the server, has refused an argument."""
+    return isinstance(error, asyncpg.DataError) and error.severity is None
+
+
+@functools.lru_cache(maxsize=8)
+def _shared_reports(values: tuple[str | None, ...]) -> dict[str, str | None]:
+    return dict(zip(_REPORTED_SETTINGS, values, strict=True))

@@ -107,7 +107,7 @@ class PrivateStatements:
                 _install(session.server, name, self.codecs[name])
             yield
         finally:
-            baseline = _built_in(session._base_codecs)
+            baseline = _built_in(session.baseline_codecs)
             for name in names:
                 _install(session.server, name, baseline.get(name, {}))
 

@@ -7,10 +7,10 @@ to `client_encoding`, `standard_conforming_strings` or `search_path`.
 from asyncpool.drivers.postgres.baseline import (
     BEGIN_RESET,
     PREPARED_QUERY,
-    PREPARING_FUNCTIONS_QUERY,
     Baseline,
     survey,
 )
+from asyncpool.drivers.postgres.plans import is_outdated
 from asyncpool.drivers.postgres.quoting import identifier, literal
 from asyncpool.drivers.postgres.settings import (
     check_options,
@@ -25,13 +25,13 @@ from asyncpool.drivers.postgres.transactions import (
     WRITES_QUERY,
     aborted_transaction,
     transaction_modes,
+    work_query,
 )
 
 __all__ = [
     "BEGIN_RESET",
     "IN_FAILED_TRANSACTION",
     "PREPARED_QUERY",
-    "PREPARING_FUNCTIONS_QUERY",
     "READ_ONLY_TRANSACTION",
     "UNKNOWN_PREPARED_STATEMENT",
     "WRITES_QUERY",
@@ -39,10 +39,12 @@ __all__ = [
     "aborted_transaction",
     "check_options",
     "identifier",
+    "is_outdated",
     "literal",
     "local_settings",
     "setting_texts",
     "settings_statement",
     "survey",
     "transaction_modes",
+    "work_query",
 ]

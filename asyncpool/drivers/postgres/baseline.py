@@ -10,17 +10,15 @@ from typing import Any
 from asyncpool.drivers.postgres.quoting import identifier, literal, text_array
 from asyncpool.drivers.postgres.settings import in_settable_order, set_config_calls, setting_texts
 
-#: Gives a row if a function may run PREPARE, which the server would not report.
-PREPARING_FUNCTIONS_QUERY = (
-    "SELECT FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prosrc ~* "
-    "'[[:<:]]prepare[[:space:]]+(''|[^[:space:];(]+([[:space:]]*[(][^;]*[)])?[[:space:]]+as[[:>:]])'"
-    " LIMIT 1"
-)
 #: Starts a reset, whatever isolation level the borrower made the default.
 BEGIN_RESET = "BEGIN ISOLATION LEVEL READ COMMITTED"
 PREPARED_QUERY = "SELECT name, from_sql FROM pg_catalog.pg_prepared_statement()"
 
 _DOTTED_NAME = r"[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+"
+_SETTING_FUNCTIONS = (
+    "SELECT prosrc FROM pg_catalog.pg_proc "
+    """WHERE oid >= 16384 AND prosrc ~* 'set_config|set +(session +)?[a-z_"0-9]+[.]'"""
+)
 
 # What `init` can make but a reset cannot make again: the statement that would destroy it, and
 # a query for a fingerprint of it.
@@ -90,8 +88,9 @@ async def survey(
 
     `init_texts` are the statements and arguments that `init` sent, or None without an `init`.
     """
-    [(pid, role)] = await fetch(
-        "SELECT pg_catalog.pg_backend_pid()::text, pg_catalog.current_setting('role')"
+    [(pid, role, reads_functions)] = await fetch(
+        "SELECT pg_catalog.pg_backend_pid()::text, pg_catalog.current_setting('role'), "
+        "pg_catalog.has_table_privilege('pg_catalog.pg_proc', 'select')::text"
     )
     values = setting_texts(settings or {})
     if init_texts is None:
@@ -106,8 +105,7 @@ async def survey(
         f"""
         WITH code(text) AS (
             SELECT statement FROM pg_catalog.pg_prepared_statements
-            UNION ALL SELECT prosrc FROM pg_catalog.pg_proc
-            WHERE oid >= 16384 AND prosrc ~* 'set_config|set +(session +)?[a-z_"0-9]+[.]'
+            {f"UNION ALL {_SETTING_FUNCTIONS}" if reads_functions == "true" else ""}
         ), names(name) AS (
             SELECT pg_catalog.lower(name) FROM pg_catalog.pg_settings WHERE source = 'session'
             UNION (

@@ -34,6 +34,10 @@ _names_planner_setting = re.compile(
     r"enable_|_cost|_limit|_mem\b|cache_|parallel|jit|geqo|constraint_exclusion", re.I
 ).search
 
+# The result's type has changed, the statement has gone, a parameter's type suits its place no
+# longer (five ways), or that type has been dropped.
+_OUTDATED = ("0A000", "26000", "42804", "42883", "42846", "42725", "42P08", "XX000")
+
 #: The values of `_SETTINGS`, and then the session's temporary objects.
 Scope = tuple[str | None, ...]
 #: Runs a simple query, and gives its rows as text.
@@ -217,6 +221,14 @@ class Plans:
         self._is_unsure = self._was_set = self._is_stale = self._is_tuned = False
         self._tested = None
         return discards
+
+
+def is_outdated(sqlstate: str | None, context: str | None) -> bool:
+    """Whether an error from a cached statement says that it no longer matches the schema.
+
+    The server refuses such a statement before it runs. A function's error has another context.
+    """
+    return sqlstate in _OUTDATED and (context is None or context.startswith("unnamed portal"))
 
 
 def _plans_differ(one: Scope, other: Scope) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from asyncpool.drivers.failover import WriteAccess
 from asyncpool.drivers.postgres.baseline import Baseline
+from asyncpool.drivers.postgres.plans import Plans
 
 PoolerMode = Literal["session", "transaction"]
 
@@ -25,6 +26,8 @@ class PostgresSession(ABC):
     init_texts: list[str]
     baseline: Baseline
     write_access: WriteAccess
+    #: The driver sets this after the baseline, if the session is our own.
+    plans: Plans | None = None
 
     @property
     @abstractmethod

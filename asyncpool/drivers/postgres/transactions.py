@@ -1,6 +1,10 @@
 """Beginning and ending transactions."""
 
+import re
+from collections.abc import Iterable
+
 from asyncpool.base.errors import UncommittedWork
+from asyncpool.drivers.postgres.quoting import text_array
 
 READ_ONLY_TRANSACTION = "25006"
 IN_FAILED_TRANSACTION = "25P02"
@@ -8,6 +12,25 @@ UNKNOWN_PREPARED_STATEMENT = "26000"
 
 #: Gives a row if the open transaction has written anything.
 WRITES_QUERY = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NOT NULL"
+
+
+def work_query(statements: Iterable[str]) -> str:
+    """Gives a row if the open transaction, which ran `statements`, may have work to lose.
+
+    A write to a foreign table shows only as a lock. A pending NOTIFY does not show at all, so any
+    function that could have sent one counts.
+    """
+    text = " ".join(statements).lower()
+    if re.search(r"\b(pg_notify|notify|listen|unlisten|do|call)\b", text):
+        return "SELECT"
+    called = text_array(set(re.findall(r'(\w+)"?\s*\(', text)))
+    return (
+        f"{WRITES_QUERY} OR EXISTS (SELECT FROM pg_catalog.pg_locks "
+        "JOIN pg_catalog.pg_foreign_table ON ftrelid = relation "
+        "WHERE pid = pg_catalog.pg_backend_pid() AND mode LIKE '%Exclusive%') "
+        "OR EXISTS (SELECT FROM pg_catalog.pg_proc WHERE oid >= 16384 AND provolatile = 'v' "
+        f"AND pg_catalog.lower(proname) = ANY({called}))"
+    )
 
 
 def transaction_modes(readonly: bool, isolation: str | None) -> str:

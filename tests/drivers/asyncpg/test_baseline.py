@@ -5,18 +5,12 @@ import json
 
 import asyncpg
 import pytest
+import wrapt
+from asyncpg.protocol import Protocol
 
 import asyncpool
+from asyncpool.drivers.asyncpg import private
 from tests.rig import eventually
-
-
-@pytest.fixture(params=[True, False], ids=["pipelined", "awaited"])
-def make_pool(request, postgres_url):
-    def make(**options):
-        options = {"max_size": 1, "validation_timeout": 10, **options}
-        return asyncpool.create_pool(postgres_url, pipelining=request.param, **options)
-
-    return make
 
 
 @pytest.mark.parametrize(
@@ -167,3 +161,55 @@ async def test_asyncpgs_own_transaction_does_not_roll_back_in_silence(make_pool,
             await (transaction.commit() if by_hand else transaction.__aexit__(None, None, None))
         async with conn.transaction():
             assert await conn.fetchval("select to_regclass('lost')") is None
+
+
+@pytest.mark.parametrize("init", [None, lambda conn: conn.execute("set app.tenant = 'mine'")])
+async def test_the_pool_opens_for_a_role_that_may_not_read_functions(make_pool, other, init):
+    await other.execute("revoke select on pg_proc from public")
+    async with make_pool(settings={"role": "pg_monitor"}, init=init) as pool:
+        await pool.execute("set app.tenant = 'other'")
+        assert await pool.fetchval("show app.tenant") == ("mine" if init else "")
+
+
+async def test_with_the_cache_off_no_statement_has_a_name(make_pool):
+    async with make_pool(connect_args={"statement_cache_size": 0}) as pool:
+        for _ in range(3):
+            async with pool.transaction(settings={"app.tenant": "a"}) as conn:
+                assert await conn.fetchval("select count(*) from pg_prepared_statements") == 0
+        assert pool.stats().quick_resets == 3 * pool.config.pipelining
+
+
+@pytest.mark.parametrize("kind", ["notification", "log"])
+async def test_releasing_a_listening_connection_warns(make_pool, kind):
+    async with make_pool(init=lambda conn: conn.add_listener("init", print)) as pool:
+        await pool.execute("select 1")
+        with pytest.warns(asyncpg.InterfaceWarning, match="active listener"):
+            async with pool.acquire() as conn:
+                if kind == "log":
+                    conn.add_log_listener(print)
+                else:
+                    await conn.add_listener("news", print)
+
+
+async def test_a_connection_that_a_tracer_has_wrapped_is_pooled(make_pool, monkeypatch):
+    """As ddtrace does it: a proxy around the connection, and wrappers on the protocol's class."""
+    seen, connect = [], asyncpg.connect
+
+    async def traced_connect(*args, **options):
+        return wrapt.ObjectProxy(await connect(*args, **options))
+
+    async def traced_execute(self, state, *args, **options):
+        seen.append(state.query)
+        return await super(Protocol, self).bind_execute(state, *args, **options)
+
+    monkeypatch.setattr(asyncpg, "connect", traced_connect)
+    monkeypatch.setattr(Protocol, "bind_execute", traced_execute, raising=False)
+    async with make_pool() as pool:
+        assert [await pool.fetchval("select 1") for _ in range(3)] == [1, 1, 1]
+    assert seen == ["select 1"] * 3
+
+
+def test_a_missing_private_name_is_reported(monkeypatch):
+    monkeypatch.delattr(asyncpg.Connection, "_do_execute")
+    with pytest.raises(ImportError, match=r"asyncpg .* has no _do_execute"):
+        private.check_names()

@@ -8,8 +8,7 @@ import asyncpg
 import pytest
 
 import asyncpool
-from asyncpool.drivers.asyncpg import connector as connector_module
-from tests.rig import Postgres, eventually
+from tests.rig import PgBouncer, Postgres, eventually
 
 SCHEMA = """
 create table seen (tenant text default current_setting('app.tenant', true), n int);
@@ -130,10 +129,9 @@ async def test_every_first_operation_sees_a_clean_session(url, request, sent, sa
             async with pool.acquire() as conn:
                 await operation(conn)  # so that its statements are cached
                 await conn.execute(f"select dirty({sabotage})")
-                wire = conn.session.wire
+                pipeline = conn.session.pipeline
             if sent == "alone":
-                wire.stop_timer()
-                wire._flush(wire._resets_deferred)
+                pipeline.flush()
             async with pool.transaction() if sent == "before begin" else pool.acquire() as conn:
                 assert await operation(conn) == "base", operation.__name__
                 assert await conn.fetchval("select to_regclass('scratch')") is None
@@ -147,19 +145,21 @@ async def test_every_first_operation_sees_a_clean_session(url, request, sent, sa
 
 
 async def test_a_lease_costs_one_write_and_a_transaction_two(postgres_url, monkeypatch):
-    monkeypatch.setattr("asyncpool.drivers.asyncpg.wire._FLUSH_AFTER", 60)
+    monkeypatch.setattr("asyncpool.drivers.asyncpg.pipeline._FLUSH_AFTER", 60)
     async with pool_of_one(postgres_url) as pool:
         async with pool.acquire() as conn:
             await conn.fetchval(TENANT)
-            wire = conn.session.wire
-        writes, transport = [], wire._transport
+            pipeline = conn.session.pipeline
+        writes, transport = [], pipeline._transport
 
         class Counting:
+            is_closing, abort = transport.is_closing, transport.abort
+
             def write(self, data):
                 writes.append(bytes(data))
                 transport.write(data)
 
-        wire._transport = Counting()
+        pipeline._transport = Counting()
         assert await pool.fetchval(TENANT) == "base"
         assert len(writes) == 1
         async with pool.transaction(readonly=True, settings={"app.tenant": "it's; é"}) as conn:
@@ -176,7 +176,7 @@ async def test_locks_are_freed_and_the_session_idles_with_no_next_query(
     async with pool_of_one(postgres_url) as pool:
         pid = await pool.fetchval("select pg_backend_pid() from pg_advisory_lock(7)")
         conn = await pool.acquire() if held_unused else None
-        locks = "select from pg_locks where locktype = 'advisory' and pid = %s"
+        locks = "select 1 from pg_locks where locktype = 'advisory' and pid = %s"
         await eventually(lambda: not postgres.sql(locks, [pid]))
         state = "select state, xact_start from pg_stat_activity where pid = %s"
         await eventually(lambda: postgres.sql(state, [pid]) == [("idle", None)])
@@ -207,20 +207,23 @@ async def test_anything_doubtful_takes_the_awaited_reset(postgres_url, sql):
             assert (pool.stats().awaited_resets, pool.stats().connects) == (done, 1)
 
 
-@pytest.mark.parametrize("unfamiliar", ["asyncpg", "server", "proxy", "option"])
-async def test_the_unfamiliar_gets_the_awaited_reset(
-    postgres_url, request, monkeypatch, unfamiliar
-):
-    if unfamiliar == "asyncpg":
-        monkeypatch.setattr(asyncpg, "__version__", "9.0.0")
-    elif unfamiliar == "server":
-        monkeypatch.setattr(connector_module, "_FAMILIAR_SERVERS", ())
-    elif unfamiliar == "proxy":
-        postgres_url = request.getfixturevalue("pgbouncer").route(postgres_url)
-    async with pool_of_one(postgres_url, pipelining=unfamiliar != "option") as pool:
-        await pool.execute("select 1")
-        await eventually(lambda: pool.stats().awaited_resets == 1)
-        assert pool.stats().quick_resets == 0
+@pytest.mark.parametrize("why", ["pooler", "init", "pipelining"])
+async def test_the_pool_says_why_its_resets_are_awaited(postgres, postgres_url, caplog, why):
+    options = {"pipelining": why != "pipelining"}
+    if why == "init":
+        options["init"] = lambda conn: conn.execute("create temp table mine ()")
+    with contextlib.ExitStack() as servers:
+        if why == "pooler":
+            pooler = servers.enter_context(PgBouncer(postgres, pool_mode="session"))
+            postgres_url = pooler.route(postgres_url)
+        async with pool_of_one(postgres_url, **options) as pool:
+            for _ in range(2):
+                async with pool.acquire() as conn:
+                    await conn.execute("select 1")
+                    assert why in pool.connector.describe(conn.session.conn)["reset"]
+            await eventually(lambda: pool.stats().awaited_resets == 2)
+            assert pool.stats().quick_resets == 0
+    assert caplog.text.count("each reset takes a round trip") == (why != "pipelining")
 
 
 @pytest.mark.parametrize("first", [simple, cached, prepared, copy_in, None])
@@ -262,10 +265,9 @@ async def test_a_cancelled_statement_that_was_held_back_never_runs(postgres_url,
         await pool.execute(SCHEMA)
         async with pool.acquire() as conn:
             await conn.execute(INSERT, 0)
-            wire = conn.session.wire
+            pipeline = conn.session.pipeline
         link.delay(0.2)
-        wire.stop_timer()
-        wire._flush(wire._resets_deferred)
+        pipeline.flush()
         task = asyncio.create_task(pool.execute(INSERT, 1))
         await asyncio.sleep(0)
         task.cancel()
@@ -289,10 +291,9 @@ async def test_a_batch_that_times_out_while_held_back_is_not_torn(postgres, post
         async with pool.acquire() as conn:
             await conn.executemany("insert into wide values ($1)", [])
             await conn.execute("select 1")
-            wire = conn.session.wire
+            pipeline = conn.session.pipeline
         link.black_hole_existing()
-        wire.stop_timer()
-        wire._flush(wire._resets_deferred)
+        pipeline.flush()
         async with pool.acquire() as conn:
             asyncio.get_running_loop().call_later(0.05, link.restore)
             with contextlib.suppress(TimeoutError):
@@ -346,7 +347,7 @@ async def test_leases_that_send_nothing_do_not_put_off_the_reset(postgres, postg
                 async with pool.acquire() as conn:
                     conn.is_in_transaction()
                 await asyncio.sleep(0.001)
-            return not postgres.sql("select from pg_locks where pid = %s", [pid])
+            return not postgres.sql("select 1 from pg_locks where pid = %s", [pid])
 
         await eventually(is_free)
 

@@ -1,19 +1,21 @@
-"""The wire's framing, against a model of the server's message loop, split at any byte."""
+"""The pipeline's framing, against a model of the server's message loop, split at any byte."""
 
 import asyncio
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncpool.drivers.asyncpg import wire as wire_module
-from asyncpool.drivers.asyncpg.wire import Wire, frame, statement
+from asyncpool.drivers.asyncpg import pipeline as pipeline_module
+from asyncpool.drivers.asyncpg.messages import Reset, frame, statement
+from asyncpool.drivers.asyncpg.pipeline import Pipeline
 from asyncpool.drivers.postgres import BEGIN_RESET
 
 RESET = ["RESET ALL", "CLOSE ALL"]
 WHOLE_RESET = [BEGIN_RESET, *RESET, "COMMIT"]
+EXTRAS = ("SELECT", "SET LOCAL", "DISCARD PLANS")
 READY = frame(b"Z", b"I")
 ERROR = frame(b"E", b"SERROR\0VERROR\0C26000\0Mgone\0\0")
-# Their payloads look like the frames that the wire counts.
+# Their payloads look like the frames that the pipeline counts.
 ASIDES = [frame(b"S", b"name\0C\0"), frame(b"A", b"\0\0\0\4Z\0E\0")]
 NOTICE = frame(b"N", b"VERROR\0\0")
 REQUESTS = {
@@ -37,7 +39,12 @@ class Server:
         self.statements, self.ran, self.steps = {}, [], 0
         self.output, self.sent_asides = b"", []
         self.skipping = self.aborted = False
-        self.pause_reading = self.resume_reading = None
+
+    def set_protocol(self, protocol):
+        pass
+
+    def is_closing(self):
+        return self.aborted
 
     def abort(self):
         self.aborted = True
@@ -81,26 +88,41 @@ class Server:
                 self.ran.append("failed")
                 self.output += ERROR
                 return
-        self.ran += [] if "statement_timeout" in sql else [sql]
+        self.ran += [] if sql.startswith(EXTRAS) else [sql]
         self.output += frame(b"C", sql.encode() + b"\0")
 
 
 class Client:
+    """Stands for asyncpg's protocol object, and for the session."""
+
+    is_cancelling = False
+
     def __init__(self):
         self.received = b""
 
     def data_received(self, data):
         self.received += data
 
-    def is_closed(self):
+    def is_closed(self, *_):
         return False
 
-    _is_cancelling = pause_writing = resume_writing = is_closed
+    connection_made = on_report = on_failed_reset = is_closed
 
 
-def feed(wire, data):
-    wire.get_buffer(-1)[: len(data)] = data
-    wire.buffer_updated(len(data))
+def connect(client, server):
+    """A pipeline whose reset has been prepared on the server."""
+    pipeline = Pipeline(client, server, client)
+    pipeline.reset = Reset(RESET, "SELECT", prepares=True)
+    for message in frames(b"".join(pipeline.reset.fresh)):
+        if message.startswith(b"P"):
+            server.handle(b"P", message[5:].split(b"\0"))
+    server.output = b""
+    return pipeline
+
+
+def feed(pipeline, data):
+    pipeline.get_buffer(-1)[: len(data)] = data
+    pipeline.buffer_updated(len(data))
 
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
@@ -116,7 +138,7 @@ def feed(wire, data):
 )
 def test_each_statement_runs_once_behind_a_whole_reset(leases, failing_steps, asides, sizes):
     server, client = Server(failing_steps, asides), Client()
-    wire = Wire(client, server, RESET, dict)
+    pipeline = connect(client, server)
     pieces = 0
 
     def deliver(limit):
@@ -125,18 +147,18 @@ def test_each_statement_runs_once_behind_a_whole_reset(leases, failing_steps, as
             size = sizes[pieces % len(sizes)]
             piece, server.output = server.output[:size], server.output[size:]
             pieces, limit = pieces + 1, limit - 1
-            feed(wire, piece)
+            feed(pipeline, piece)
 
     async def main():
         for request, flushed_first, head_start in leases:
             server.ran, server.sent_asides, client.received = [], [], b""
-            wire.defer_reset()
-            wire.stop_timer()
+            pipeline.defer_reset(pipeline.reset.usual)
+            pipeline.stop_timer()
             server.aside()
             if flushed_first:
-                wire._flush(wire._resets_deferred)
+                pipeline.flush()
             deliver(head_start)
-            wire.write(REQUESTS[request])
+            pipeline.write(REQUESTS[request])
             deliver(-1)
 
             assert server.ran[-len(WHOLE_RESET) - 1 :] == [*WHOLE_RESET, "mine"]
@@ -145,29 +167,19 @@ def test_each_statement_runs_once_behind_a_whole_reset(leases, failing_steps, as
             own = [frame(b"1"), frame(b"2")] if request == "extended" else []
             assert [f for f in seen if f not in ASIDES] == [*own, frame(b"C", b"mine\0"), READY]
             assert [f for f in seen if f in ASIDES] == server.sent_asides
-            assert wire.is_quiet and not server.aborted
+            assert pipeline.is_idle and not server.aborted
 
     asyncio.run(main())
 
 
 async def test_a_reset_that_keeps_failing_drops_the_connection_and_runs_nothing():
     server = Server(failing_steps=range(100), asides=[])
-    wire = Wire(Client(), server, RESET, dict)
-    wire.defer_reset()
-    wire.stop_timer()
-    wire.write(REQUESTS["extended"])
+    pipeline = connect(Client(), server)
+    pipeline.defer_reset(pipeline.reset.usual)
+    pipeline.stop_timer()
+    pipeline.write(REQUESTS["extended"])
     while server.output:
         piece, server.output = server.output, b""
-        feed(wire, piece)
+        feed(pipeline, piece)
     assert server.aborted
-    assert server.ran == ["failed"] * wire_module._ATTEMPTS
-
-
-@settings(derandomize=True, deadline=None, database=None)
-@given(tag=st.sampled_from([b"PREPARE", b"DEALLOCATE ALL", b"SELECT 1"]), size=st.integers(1, 40))
-def test_a_tag_is_noticed_however_it_is_split(tag, size):
-    wire = Wire(Client(), Server((), []), RESET, dict)
-    reply = frame(b"C", tag + b"\0") + frame(b"D", bytes(100)) + READY
-    for at in range(0, len(reply), size):
-        feed(wire, reply[at : at + size])
-    assert wire.is_in_doubt == (tag != b"SELECT 1")
+    assert server.ran == ["failed"] * pipeline_module._ATTEMPTS

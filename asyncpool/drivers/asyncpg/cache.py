@@ -1,0 +1,141 @@
+"""The statement cache. It replaces asyncpg's, to keep each scope's statements apart."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import math
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from asyncpool.drivers.asyncpg import private
+from asyncpool.drivers.postgres.plans import Scope
+
+if TYPE_CHECKING:
+    from asyncpool.drivers.asyncpg.private import Statement
+
+#: As asyncpg makes it: the SQL, the record class, and whether custom codecs are ignored.
+Key = tuple[str, type, bool]
+Fits = Callable[[Any], bool]
+
+_FIRST_USER_OID = 16384
+_FLOAT4 = struct.Struct("f")
+
+# asyncpg squeezes other values into these types without an error, as 19 for Decimal("19.99").
+# Such a value may mean that a migration has changed the column since the statement was prepared.
+_FITS: dict[str, Fits] = {
+    "int2": lambda value: isinstance(value, int) and -(2**15) <= value < 2**15,
+    "int4": lambda value: isinstance(value, int) and -(2**31) <= value < 2**31,
+    "int8": lambda value: isinstance(value, int),
+    "float4": lambda value: _FLOAT4.unpack(_FLOAT4.pack(value))[0] == value,
+    "float8": lambda value: isinstance(value, float) or float(value) == value,
+    "date": lambda value: not isinstance(value, datetime.datetime),
+    "time": lambda value: value.tzinfo is None,
+}
+
+
+def _for_array(fits: Fits) -> Fits:
+    def all_fit(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(all_fit, value))
+        return value is None or fits(value)
+
+    return all_fit
+
+
+_FITS |= {f"{name}[]": _for_array(fits) for name, fits in _FITS.items()}
+
+
+class Cached(NamedTuple):
+    statement: Statement
+    expires_at: float
+    checks: Sequence[tuple[int, Fits]]  # by the parameter's position
+    takes_user_types: bool
+
+    def fits(self, rows: Sequence[Sequence[Any]]) -> bool:
+        """Whether all these arguments would reach the server as they are."""
+        try:
+            for at, fits in self.checks:
+                for row in rows:
+                    if row[at] is not None and not fits(row[at]):
+                        return False
+        except Exception:  # asyncpg will say what is wrong with them
+            return False
+        return True
+
+
+class StatementCache:
+    """The least recently used statement goes first. asyncpg calls the methods that its own has."""
+
+    __slots__ = ("scope", "_conn", "_entries", "_max_size", "_lifetime", "_is_bypassed")
+
+    def __init__(self, conn: private.Connection, max_size: int, lifetime: float) -> None:
+        self.scope: Scope = ()
+        self._entries: dict[tuple[Key, Scope], Cached] = {}
+        self._max_size = max_size
+        self._lifetime = lifetime or math.inf
+        self._conn = conn
+        self._is_bypassed = False
+
+    def find(self, key: Key) -> Cached | None:
+        scoped = (key, self.scope)
+        entry = self._entries.pop(scoped, None)
+        if entry is not None:
+            if entry.statement.closed or time.monotonic() >= entry.expires_at:
+                self._drop(entry)
+                return None
+            self._entries[scoped] = entry
+        return entry
+
+    def remove(self, key: Key) -> None:
+        if entry := self._entries.pop((key, self.scope), None):
+            self._drop(entry)
+
+    @contextlib.contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """Have statements prepared anew, and not kept."""
+        self._is_bypassed = True
+        try:
+            yield
+        finally:
+            self._is_bypassed = False
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._max_size > 0 and not self._is_bypassed
+
+    def get(self, key: Key) -> Statement | None:
+        entry = None if self._is_bypassed else self.find(key)
+        return None if entry is None else entry.statement
+
+    def put(self, key: Key, statement: Statement) -> None:
+        if not self.is_in_use:
+            return
+        self.remove(key)
+        types = private.parameter_types(statement)
+        checks = [(at, _FITS[kind.name]) for at, kind in enumerate(types) if kind.name in _FITS]
+        takes_user_types = any(kind.oid >= _FIRST_USER_OID for kind in types)
+        expires_at = time.monotonic() + self._lifetime
+        statement.attach()
+        self._entries[key, self.scope] = Cached(statement, expires_at, checks, takes_user_types)
+        if len(self._entries) > self._max_size:
+            self._drop(self._entries.pop(next(iter(self._entries))))
+
+    def get_max_size(self) -> int:
+        return self._max_size
+
+    def has(self, key: Key) -> bool:
+        return False  # asyncpg asks only before it closes a statement, and ours are attached
+
+    def iter_statements(self) -> Iterator[Statement]:
+        return (entry.statement for entry in self._entries.values())
+
+    def clear(self) -> None:
+        while self._entries:
+            self._drop(self._entries.popitem()[1])
+
+    def _drop(self, entry: Cached) -> None:
+        entry.statement.detach()
+        private.close_if_unused(self._conn, entry.statement)

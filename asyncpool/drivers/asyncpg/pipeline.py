@@ -1,0 +1,330 @@
+"""The reset without a round trip: it travels just ahead of the next borrower's first message.
+
+`Pipeline` sits between asyncpg's protocol object and its transport. It adds a *prefix* to a write,
+and takes the prefix's replies out of the stream, so asyncpg never knows. Why that is safe:
+
+- The prefix is in the extended protocol and has no Sync. After an error the server skips every
+  message until a Sync, so a borrower's statement cannot run behind a reset that failed. And as
+  it never ran, it can be sent again behind a second reset that depends on nothing.
+- A reset that finds the session changed in a way that it does not undo fails on purpose.
+- The reset has its own BEGIN and COMMIT. Otherwise it would share a transaction with the
+  borrower's statement, and be undone if that failed.
+- A session must not sit on its last borrower's locks. If no message comes soon, the reset goes
+  alone, with a Sync so that the server shows it as idle. That Sync ends the protection above,
+  so anything written meanwhile is held here until the reset is known to have worked.
+
+A transaction's BEGIN and settings can be part of the prefix too.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import threading
+from collections.abc import Iterable, Sequence
+from contextvars import Context
+from typing import TYPE_CHECKING, NoReturn, Protocol
+
+from asyncpool.drivers.asyncpg import messages
+from asyncpool.drivers.asyncpg.messages import SYNC, statement
+
+if TYPE_CHECKING:
+    from asyncpool.drivers.asyncpg.private import DriverProtocol
+
+_FLUSH_AFTER = 0.01
+_ATTEMPTS = 3
+_READY = b"Z\0\0\0\5"
+_IDLE, _FAILED = _READY + b"I", _READY + b"E"
+_LONGEST_ERROR = 1024
+_BEGIN, _ROLLBACK = statement("BEGIN"), statement("ROLLBACK")
+
+# By the number of statements: the last replies that held nothing else, to skip the next at once.
+_usual_replies: dict[int, bytes] = {}
+
+
+@functools.lru_cache(maxsize=8)
+def _read_buffer(thread: int) -> memoryview:
+    # Left to itself, asyncio allocates this much for each read, which can cost more than a query.
+    return memoryview(bytearray(256 * 1024))
+
+
+class Owner(Protocol):
+    """The session, as its pipeline sees it."""
+
+    @property
+    def is_cancelling(self) -> bool: ...
+    def on_report(self) -> None: ...
+    def on_temp_schema(self) -> None: ...
+    def on_failed_reset(self, guard_reason: str | None) -> None: ...
+    def on_connection_lost(self) -> None: ...
+
+
+class Pipeline(asyncio.BufferedProtocol):
+    """To asyncpg a transport, and to the transport a protocol."""
+
+    __slots__ = (
+        *("_protocol", "_transport", "_owner", "_buffer", "_tail", "captured", "reset"),
+        *("_due", "opening", "is_unreported", "_resets_deferred", "_timer"),
+        *(
+            "_owed",
+            "is_holding",
+            "_sent_reset",
+            "_sent_opening",
+            "_behind",
+            "_failures",
+            "_partial",
+        ),
+    )
+
+    def __init__(
+        self, protocol: DriverProtocol, transport: asyncio.Transport, owner: Owner
+    ) -> None:
+        """Take over an idle connection."""
+        self._protocol = protocol
+        self._transport = transport
+        self._owner = owner
+        self._buffer = _read_buffer(threading.get_ident())
+        self._tail = _IDLE  # the last bytes received, since the last write
+        #: If this is set, all that asyncpg receives is added to it.
+        self.captured: bytearray | None = None
+        self.reset: messages.Reset
+
+        # Waiting to go out with the next write, as one item for each statement.
+        self._due: Sequence[bytes] = ()  # a reset
+        self.opening: Sequence[bytes] = ()  # a BEGIN, then statements that are the borrower's own
+        #: Whether the server has yet to report the settings that a reset restores.
+        self.is_unreported = False
+        self._resets_deferred = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+        # The prefix in flight.
+        self._owed = 0  # CommandCompletes still to come
+        self.is_holding = False  # it went alone, and its ReadyForQuery is still to come
+        self._sent_reset: Sequence[bytes] = ()
+        self._sent_opening: Sequence[bytes] = ()
+        self._behind: list[bytes] = []  # all that asyncpg has written since
+        self._failures = 0
+        self._partial = b""  # the start of a frame
+
+        # asyncpg has no setter for its transport. connection_made stores it, then asks it a
+        # question, then starts the handshake: `get_extra_info` stops it halfway.
+        with contextlib.suppress(_Installed):
+            protocol.connection_made(self)
+        transport.set_protocol(self)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the server's last message was that it is ready, outside any transaction.
+
+        It is not after a prepare, which asyncpg sends with no Sync, nor after a fatal error.
+        """
+        return self._tail == _IDLE
+
+    @property
+    def is_ready(self) -> bool:
+        return self._tail[:-1] == _READY
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._tail == _FAILED
+
+    @property
+    def has_prefix(self) -> bool:
+        return bool(self._due or self.opening or self.is_holding)
+
+    def fatal_error(self) -> dict[str, str] | None:
+        return messages.fatal_error(self._tail)
+
+    def defer_reset(self, form: Sequence[bytes]) -> None:
+        """Reset the session before it does anything else. It must be idle."""
+        self._resets_deferred += not self._due
+        if not self._due or self._due is self.reset.usual:  # the other forms do more
+            self._due = form
+        self.is_unreported = True
+        if self._timer is None:
+            self._flush_later()
+
+    def defer_begin(self, statements: Sequence[bytes]) -> None:
+        """Begin a transaction with `statements` ahead of the next write. It must be idle."""
+        self.opening, self._tail = (_BEGIN, *statements), b""
+
+    def defer_restart(self, opening: Sequence[bytes]) -> None:
+        """Replace the failed transaction that `opening` began with a new one."""
+        self.opening, self._tail = (_ROLLBACK, *opening), b""
+
+    def flush(self) -> None:
+        """Send a reset that is due, alone."""
+        if self._due and not self.is_holding and not self._transport.is_closing():
+            self._sent_reset, self._sent_opening, self._due = self._due, (), ()
+            self.is_holding = True
+            self._transport.write(self._prefix() + SYNC)
+
+    def stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _flush_later(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(
+            _FLUSH_AFTER, self._flush_if_unused, self._resets_deferred, context=Context()
+        )
+
+    def _flush_if_unused(self, resets_deferred: int) -> None:
+        self._timer = None
+        if resets_deferred == self._resets_deferred:
+            self.flush()
+        if self._due and not self._transport.is_closing():
+            self._flush_later()
+
+    # What asyncpg calls.
+
+    def write(self, data: bytes | memoryview) -> None:
+        if self._transport.is_closing():
+            return  # uvloop would raise. asyncpg is told by `connection_lost`
+        self._tail = b""
+        if self.is_holding:
+            self._behind.append(bytes(data))
+        elif self._owed:
+            self._behind.append(bytes(data))
+            self._transport.write(data)
+        elif self._due or self.opening:
+            self._behind = [first := bytes(data)]
+            self._sent_reset, self._sent_opening = self._due, self.opening
+            self._due = self.opening = ()
+            self._transport.write(self._prefix() + first)
+        else:
+            self._transport.write(data)
+
+    def writelines(self, chunks: Iterable[memoryview]) -> None:
+        self.write(b"".join(chunks))
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def pause_reading(self) -> None:
+        self._transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        self._transport.resume_reading()
+
+    def get_extra_info(self, name: str) -> NoReturn:
+        raise _Installed
+
+    # What the transport calls.
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = self._buffer[:nbytes].tobytes()
+        if self._owed and not (self.is_holding or self._partial):
+            usual = _usual_replies.get(self._owed)
+            if usual is not None and data.startswith(usual):
+                data, self._owed = data[len(usual) :], 0
+                self._behind, self._failures = [], 0
+        if self._owed or self.is_holding or self._due or self.opening or self._partial:
+            data = self._strip_prefix(data)
+        if not data:
+            return
+        recent = self._tail + data if self._tail else data
+        if recent[-6:-1] == _READY:
+            self._tail, self.is_unreported = recent[-6:], False
+        else:
+            self._tail = recent[-_LONGEST_ERROR:]
+        if self.captured is not None:
+            self.captured += data
+        self._protocol.data_received(data)
+        if b"S\0\0" in recent:  # as a ParameterStatus starts
+            self._owner.on_report()
+
+    def pause_writing(self) -> None:
+        self._protocol.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._protocol.resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.stop_timer()
+        self._protocol.connection_lost(exc)
+        self._protocol.resume_writing()  # or a COPY or a batch would wait for ever to write
+        self._owner.on_connection_lost()
+
+    def _prefix(self) -> bytes:
+        self._owed = len(self._sent_reset) + len(self._sent_opening)
+        return b"".join(self._sent_reset) + b"".join(self._sent_opening)
+
+    def _strip_prefix(self, data: bytes) -> bytes:
+        """Consume the prefix's replies, and return the rest."""
+        if self._partial:
+            data, self._partial = self._partial + data, b""
+        at, for_asyncpg = 0, b""
+        owed, is_usual = self._owed, not (self.is_holding or self._failures)
+        # While a prefix is waiting to go, frames are counted so that its reply starts on one.
+        while self._owed or self.is_holding or self._due or self.opening:
+            end = at + 1 + int.from_bytes(data[at + 1 : at + 5])
+            if len(data) < max(end, at + 5):
+                self._partial = data[at:]
+                return for_asyncpg
+            kind, start, at = data[at : at + 1], at, end
+            is_usual &= kind in b"123C"
+            if kind in b"SA" or not (self._owed or self.is_holding):
+                for_asyncpg += data[start:end]  # ParameterStatus and notifications are asyncpg's
+            elif kind == b"C":
+                self._owed -= 1
+                if is_usual and not self._owed:
+                    _usual_replies[owed] = data[:end]
+            elif kind == b"D":
+                self._owner.on_temp_schema()  # nothing else in a prefix gives a row
+            elif kind == b"E":
+                for_asyncpg += self._on_error(data[start:end])
+            elif kind == b"Z" and not self._owed:
+                self._send_held()
+        self._behind, self._failures = [], 0
+        return for_asyncpg + data[at:]
+
+    def _send_held(self) -> None:
+        held = self._unless_cancelled(self._behind)
+        self.is_holding, self._behind, self._failures = False, [], 0
+        self.is_unreported = bool(self._due)
+        for data in held:
+            self.write(data)
+
+    def _unless_cancelled(self, requests: list[bytes]) -> list[bytes]:
+        # A cancelled request that has not run never should. asyncpg only awaits a ReadyForQuery.
+        # Not so the start of a batch: the rest of it would follow, and commit alone.
+        is_whole = requests and (requests[0].startswith(b"Q") or requests[-1].endswith(SYNC))
+        return [SYNC] if is_whole and self._owner.is_cancelling else requests
+
+    def _on_error(self, error: bytes) -> bytes:
+        """Deal with an error in the prefix. Returns it if asyncpg is to see it."""
+        self._failures += 1
+        is_fatal = b"\0VERROR\0" not in error
+        if is_fatal or self._failures >= _ATTEMPTS or self._protocol.is_closed():
+            self._owed, self.is_holding = 0, False
+            self._transport.abort()
+            return error  # it is given as the reason why the connection closed
+        opening = self._sent_opening
+        if opening and self._owed < len(opening) - opening.index(_BEGIN):
+            # The borrower's own settings are at fault, and have aborted its transaction.
+            self._owed = 0
+            if self._behind[0].startswith(b"Q"):
+                self._transport.write(SYNC)  # a simple query brings none, and was skipped
+            return error
+
+        # A guard has failed, or a function has dropped the reset's statements.
+        _, _, rest = error.partition(messages.GUARD_MESSAGE.encode())
+        reason = rest.partition(b'"')[0].partition(b"\0")[0].decode(errors="replace")
+        self._owner.on_failed_reset(reason or None)
+        again = list(self.reset.fresh if self._sent_reset else ())
+        if reason.startswith(messages.RAN_PREPARE):
+            again.insert(1, statement("DEALLOCATE ALL"))
+        self._sent_reset = (_ROLLBACK, *again)
+        if not self.is_holding:
+            self._behind = self._unless_cancelled(self._behind)
+        follows = [SYNC] if self.is_holding else self._behind
+        self._transport.write(b"".join((SYNC, self._prefix(), *follows)))
+        return b""
+
+
+class _Installed(Exception):
+    pass

@@ -1,0 +1,267 @@
+"""Every private name of asyncpg that the pool uses.
+
+asyncpg has no hooks for a pool other than its own. These names give the pool what that one has
+(listeners, the shared caches), a say before each statement, and the way to pipeline a reset.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import asyncpg
+from asyncpg.protocol import protocol
+from asyncpg.types import Type
+
+if TYPE_CHECKING:
+    from asyncpool.drivers.asyncpg.cache import StatementCache
+    from asyncpool.drivers.asyncpg.session import Session
+
+    Statement = protocol.PreparedStatementState[Any]
+    DriverProtocol = protocol.Protocol[Any]
+    PlainConnection = asyncpg.Connection[asyncpg.Record]
+
+    class _Base(PlainConnection):
+        _protocol: DriverProtocol | None
+        _transport: asyncio.Transport
+        _loop: asyncio.AbstractEventLoop
+        _config: Any
+        _aborted: bool
+        _top_xact: object
+        _stmt_cache: StatementCache
+        _listeners: dict[str, set[object]]
+        _log_listeners: set[object]
+        _termination_listeners: set[object]
+        _query_loggers: set[object]
+
+        def _check_open(self) -> None: ...
+        def _maybe_gc_stmt(self, statement: Statement) -> None: ...
+        async def _cleanup_stmts(self) -> None: ...
+        def _cancel_current_command(self, *waiters: object) -> None: ...
+        def _get_statement(self, *args: Any, **options: Any) -> Awaitable[Statement]: ...
+        def _execute(self, *args: Any, **options: Any) -> Awaitable[Any]: ...
+        def _executemany(self, *args: Any, **options: Any) -> Awaitable[Any]: ...
+        def _do_execute(self, *args: Any, **options: Any) -> Awaitable[Any]: ...
+        async def _copy_in(self, *args: Any) -> Any: ...
+        async def _copy_out(self, *args: Any) -> Any: ...
+
+else:
+    _Base = asyncpg.Connection
+
+_NAMES = {
+    asyncpg.connection: "_ConnectionProxy",
+    asyncpg.Connection: """_protocol _transport _loop _config _aborted _top_xact _stmt_cache
+        _source_traceback _listeners _log_listeners _termination_listeners _query_loggers
+        _check_open _maybe_gc_stmt _cleanup_stmts _cancel_current_command _get_statement _execute
+        _executemany _do_execute _copy_in _copy_out _unwrap _drop_global_statement_cache
+        _drop_global_type_cache""",
+    protocol.Protocol: "_wait_for_cancellation",
+    protocol.PreparedStatementState: "_get_parameters",
+}
+
+
+def check_names() -> None:
+    for owner, names in _NAMES.items():
+        if missing := [name for name in names.split() if not hasattr(owner, name)]:
+            raise ImportError(
+                f"asyncpool does not work with asyncpg {asyncpg.__version__}, which has no "
+                f"{missing[0]}. Install a version from 0.30 to 0.32"
+            )
+
+
+check_names()
+
+#: A real base class is the only thing that satisfies isinstance(conn, asyncpg.Connection).
+ConnectionProxy: Any = asyncpg.connection._ConnectionProxy
+
+#: For notifications by channel, and then for the log, termination and queries.
+Listeners = tuple[dict[str, set[object]], set[object], set[object], set[object]]
+
+
+def _recording(method: str) -> Any:
+    @functools.wraps(getattr(asyncpg.Connection, method))
+    async def change_codec(self: Connection, typename: str, **options: Any) -> None:
+        call = functools.partial(getattr(super(Connection, self), method), typename, **options)
+        await call()
+        self.session.codecs[options.get("schema", "public"), typename] = call
+
+    return change_codec
+
+
+class Connection(_Base):
+    """The class that a pooled connection is given. It tells its session what it is about to do."""
+
+    __slots__ = ()
+    # A class can only be changed for one with the same slots, and asyncpg can spare this slot.
+    session: Session = vars(asyncpg.Connection)["_source_traceback"]
+
+    set_type_codec = _recording("set_type_codec")
+    set_builtin_type_codec = _recording("set_builtin_type_codec")
+    reset_type_codec = _recording("reset_type_codec")
+
+    def is_in_transaction(self) -> bool:
+        # asyncpg learns of a deferred BEGIN only from the reply to the first statement.
+        if self._top_xact is not None and self._top_xact is self.session.deferred_transaction:
+            return not self.session.pipeline.is_idle
+        return self.session.protocol.is_in_transaction()
+
+    async def execute(self, query: str, *args: object, timeout: float | None = None) -> str:
+        if args:
+            return await super().execute(query, *args, timeout=timeout)
+        await self.session.before(query, timeout, may_be_script=True)
+        self.session.last_status = status = await super().execute(query, timeout=timeout)
+        return status
+
+    def _execute(
+        self, query: str, args: Sequence[Any], limit: int, timeout: float | None, **options: Any
+    ) -> Awaitable[Any]:
+        run = functools.partial(super()._execute, query, args, limit, timeout, **options)
+        return self.session.run_cached(query, options.get("record_class"), (args,), timeout, run)
+
+    def _executemany(
+        self, query: str, args: Any, timeout: float | None, **options: Any
+    ) -> Awaitable[Any]:
+        send = functools.partial(super()._executemany, query, args, timeout, **options)
+        run = functools.partial(self.session.run_batch, send, timeout)
+        rows = args if isinstance(args, list | tuple) else None
+        return self.session.run_cached(query, options.get("record_class"), rows, timeout, run)
+
+    def _do_execute(self, *args: Any, **options: Any) -> Awaitable[Any]:
+        # asyncpg's own retry forgets the record class, and finds a generator's rows spent.
+        return super()._do_execute(*args, retry=False, **options)
+
+    def _get_statement(
+        self, query: str, timeout: float | None, *, named: str | bool = False, **options: Any
+    ) -> Awaitable[Statement]:
+        if named:
+            return self._prepare_named(query, timeout, named, options)
+        if not self._stmt_cache.is_in_use:
+            options["use_cache"] = False
+        return super()._get_statement(query, timeout, named=named, **options)
+
+    async def _prepare_named(
+        self, query: str, timeout: float | None, name: str | bool, options: dict[str, Any]
+    ) -> Statement:
+        session = self.session
+        if options.pop("use_cache", True):  # a cursor or a COPY, which could not be tried again
+            await session.before(query, timeout)
+        else:
+            await session.wait_for_cancel(timeout)
+        if isinstance(name, str):
+            session.needs_awaited_reset = True
+            session.named_statements.setdefault(name, None)
+        made = await super()._get_statement(query, timeout, named=name, use_cache=False, **options)
+        if isinstance(name, str):
+            session.named_statements[name] = made
+        return made
+
+    async def _copy_in(self, query: str, source: object, timeout: float | None) -> Any:
+        await self.session.before(query, timeout)
+        if self.session.pipeline.has_prefix:  # or the data would have to be kept, to send again
+            await self.session.catch_up(timeout)
+        try:
+            return await super()._copy_in(query, source, timeout)
+        except AttributeError:  # asyncpg's answer to being terminated while it sends
+            self._check_open()
+            raise
+
+    async def _copy_out(self, query: str, output: object, timeout: float | None) -> Any:
+        await self.session.before(query, timeout)
+        return await super()._copy_out(query, output, timeout)
+
+    def _cancel_current_command(self, *waiters: object) -> None:
+        super()._cancel_current_command(*waiters)
+        self.session.watch_cancel()
+
+    def _unwrap(self) -> object:
+        return self.session.listening_handle or self
+
+    def _drop_global_statement_cache(self) -> None:
+        for session in (self.session, *self.session.siblings):
+            session.clear_statement_cache()
+
+    def _drop_global_type_cache(self) -> None:
+        for session in (self.session, *self.session.siblings):
+            session.server.clear_type_cache()
+
+
+@functools.cache
+def _pooled_class(own: type) -> type:
+    if own is asyncpg.Connection:
+        return Connection
+    return type(own.__name__, (own, Connection), {"__slots__": ()})
+
+
+def adopt(conn: PlainConnection) -> Connection:
+    """Change the class. A `connection_class` argument could be ignored by a user's `connect`."""
+    conn = getattr(conn, "__wrapped__", conn)  # ddtrace's proxy; it traces the protocol object
+    conn.__class__ = _pooled_class(cast(Any, type(conn)))
+    return cast(Connection, conn)
+
+
+def parts(conn: Connection) -> tuple[DriverProtocol, asyncio.Transport]:
+    assert conn._protocol is not None
+    return conn._protocol, conn._transport
+
+
+def replace_cache(conn: Connection, kind: Callable[..., StatementCache]) -> StatementCache:
+    conn._stmt_cache.clear()
+    size, lifetime = conn._config.statement_cache_size, conn._config.max_cached_statement_lifetime
+    conn._stmt_cache = kind(conn, size, lifetime)
+    return conn._stmt_cache
+
+
+def parameter_types(statement: Statement) -> Sequence[Type]:
+    return statement._get_parameters()
+
+
+def close_if_unused(conn: Connection, statement: Statement) -> None:
+    """Have the statement closed on the server, when the next one is prepared."""
+    conn._maybe_gc_stmt(statement)
+
+
+async def close_unused_statements(conn: Connection) -> None:
+    await conn._cleanup_stmts()
+
+
+def execute_unchecked(conn: Connection, query: str, args: Sequence[Any]) -> Awaitable[Any]:
+    """Run a statement of the pool's own, whose effect on the session is known."""
+    return super(Connection, conn)._execute(query, args, 0, None)
+
+
+def transaction(conn: Connection) -> object:
+    """The `Transaction` that asyncpg takes to be open, and makes savepoints inside."""
+    return conn._top_xact
+
+
+def set_transaction(conn: Connection, outermost: object) -> None:
+    conn._top_xact = outermost
+
+
+def listeners(conn: Connection) -> Listeners:
+    return conn._listeners, conn._log_listeners, conn._termination_listeners, conn._query_loggers
+
+
+def set_listeners(conn: Connection, to: Listeners) -> None:
+    """Give the connection copies of these."""
+    channels, *others = to
+    conn._listeners = {name: set(calls) for name, calls in channels.items()}
+    conn._log_listeners, conn._termination_listeners, conn._query_loggers = map(set, others)
+
+
+async def wait_for_cancellation(driver_protocol: DriverProtocol) -> None:
+    await driver_protocol._wait_for_cancellation()
+
+
+def terminate(conn: Connection) -> None:
+    """Drop the connection, in whatever state it and its loop are."""
+    if conn._loop.is_closed():
+        conn._aborted = True
+    try:
+        conn.terminate()
+    except asyncpg.InternalClientError:  # it objects if it has been cut off already
+        conn._aborted = True
+    if not conn._loop.is_closed():
+        conn._transport.abort()  # asyncpg 0.30 leaves it open after a close() that was cut short
