@@ -14,6 +14,7 @@ EXPORTS = {
         Lease Listener Options Pool PoolClosed PoolDeadlock PoolError PoolStats PoolTimeout
         SqlConnector TooManyWaiters Transaction UncommittedWork create_pool from_env""",
     "asyncpool.compat": "Pool PoolClosed create_pool",
+    "asyncpool.compat.psycopg": "AsyncConnectionPool PoolClosed PoolTimeout TooManyRequests",
     "asyncpool.testing": "rollback",
     "asyncpool.drivers.aiosqlite": "AiosqliteConnector",
     "asyncpool.drivers.asyncmy": "AsyncmyConnector",
