@@ -90,6 +90,7 @@ _FIRST_WORDS = {
     for word in words.split()
 }
 _first_word = re.compile(r"(?:[\s(]|--.*|/\*(?s:.*?)\*/)*+(\w+)").match
+_precedes_snapshot = re.compile(r"\b(set\s+(local\s+)?transaction|lock\s|isolation\s)", re.I).search
 _sets_builtin = re.compile(r"set_config\s*\(\s*+(?!'\w+\.)", re.I).search
 # A name is found faster than an enum's member, and these are used for every statement.
 _CONTROL, _END, _SET, _NONE, _UNKNOWN, _CHANGE, _DDL, _SCRIPT = Effect
@@ -103,12 +104,14 @@ class Effects(dict[int, Effect]):
         if effect is None:
             if len(self) >= 4096:
                 self.clear()
-            word = _first_word(sql)
-            effect = _FIRST_WORDS.get(word[1].lower() if word else "", Effect.UNKNOWN)
-            if may_be_script and ";" in sql.rstrip("; \t\r\n"):
-                effect = Effect.SCRIPT
-            elif effect is Effect.UNKNOWN and _sets_builtin(sql):
-                effect = Effect.CHANGE  # its arguments may name another setting each time
+            effect = _by_first_word(sql)
+            if may_be_script and ";" in (script := sql.rstrip("; \t\r\n")):
+                # Even DISCARD PLANS takes the snapshot.
+                parts = (_by_first_word(part[0]) for part in re.finditer("[^;]+", script))
+                is_early = all(part in (_CONTROL, _END, _SET) for part in parts)
+                effect = _SET if is_early or _precedes_snapshot(script) else _SCRIPT
+            elif effect is _UNKNOWN and _sets_builtin(sql):
+                effect = _CHANGE  # its arguments may name another setting each time
             self[hash(sql)] = effect
         return effect
 
@@ -221,6 +224,11 @@ class Plans:
         self._is_unsure = self._was_set = self._is_stale = self._is_tuned = False
         self._tested = None
         return discards
+
+
+def _by_first_word(sql: str) -> Effect:
+    word = _first_word(sql)
+    return _FIRST_WORDS.get(word[1].lower() if word else "", _UNKNOWN)
 
 
 def is_outdated(sqlstate: str | None, context: str | None) -> bool:

@@ -342,10 +342,17 @@ async def test_a_check_takes_no_snapshot_before_the_borrower_does(make_pool, oth
     await other.execute("create table t (n int)")
     async with make_pool() as pool, pool.transaction() as conn:
         await conn.fetch("set local lock_timeout = '5s'")
+        await conn.execute("set local app.a = 1; set local app.b = 2")
         await conn.fetch("set transaction isolation level repeatable read")
         await conn.fetch("lock table t in access share mode")
         await other.execute(INSERT, 1)
         assert await conn.fetchval("select count(*) from t") == 1
+
+
+async def test_a_script_may_start_by_choosing_its_isolation(make_pool):
+    async with make_pool() as pool, pool.transaction() as conn:
+        await conn.execute("set transaction isolation level serializable; select 1")
+        assert await conn.fetchval("show transaction_isolation") == "serializable"
 
 
 async def test_statements_that_change_nothing_are_not_checked_again(make_pool):
