@@ -97,8 +97,8 @@ async def _open(
 
     def open_database() -> Statements:
         # The worker keeps it, so that a connect that was cancelled is closed too.
-        session = Session(sqlite3.connect(uri, **options))
-        worker.statements = Statements(session, OpenFile(database, immutable))
+        file = OpenFile(database, immutable)
+        worker.statements = Statements(Session(sqlite3.connect(uri, **options)), file)
         return worker.statements
 
     stop = worker.stop

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
-from typing import Any, cast
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any
 
 import aiosqlite
 
@@ -74,6 +75,5 @@ class Connection(BaseConnection):
         self._runner.worker.stop()
 
 
-def runner_of(conn: aiosqlite.Connection) -> Runner:
-    """The pool's side of a connection that it has opened."""
-    return cast(Connection, conn)._runner
+#: Gives the pool's side of a connection that it has opened.
+runner_of: Callable[[aiosqlite.Connection], Runner] = attrgetter("_runner")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sqlite3
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -196,16 +196,21 @@ class AiosqliteConnector(SqlConnector[Connection]):
     async def fetchval(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
         return await self._fetch(conn, sql, args, _first_value)
 
-    async def _fetch(
+    def _fetch(
         self, conn: Connection, sql: str, args: Sequence[Any], take: Callable[[Any], Any]
-    ) -> Any:
+    ) -> Awaitable[Any]:
         runner = runner_of(conn)
         is_from_queue = runner.check_deadline is not None
         if is_from_queue or self._writes.get(sql) is False:
-            return await _run_and_commit(runner, sql, args, take, writes=is_from_queue)
+            return _run_and_commit(runner, sql, args, take, writes=is_from_queue)
+        return self._fetch_if_read(runner, sql, args, take)
+
+    async def _fetch_if_read(
+        self, runner: Runner, sql: str, args: Sequence[Any], take: Callable[[Any], Any]
+    ) -> Any:
+        """Run a new statement read-only, so that SQLite tells whether it writes."""
         if len(self._writes) >= _MOST_REMEMBERED:
             self._writes.clear()
-        # A new statement runs read-only, so that SQLite tells whether it writes.
         try:
             result = await _run_and_commit(runner, sql, args, take, writes=False, read_only=True)
         except sqlite3.OperationalError as error:
@@ -237,8 +242,10 @@ async def _run_and_commit(
     writes: bool,
     read_only: bool = False,
 ) -> Any:
-    job = (runner.statements.run_and_commit, sql, _parameters(args), take, writes)
-    result = await runner.run(*job, read_only=read_only, is_shortcut=True)
+    work, parameters = runner.statements.run_and_commit, _parameters(args)
+    result = await runner.run(
+        work, sql, parameters, take, writes, read_only=read_only, is_shortcut=True
+    )
     if writes or runner.statements.is_open:
         await _finish_write(runner)
     return result

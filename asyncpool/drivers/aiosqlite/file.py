@@ -30,13 +30,15 @@ class OpenFile:
         self.is_immutable = is_immutable  # opened without locks, in the hope that nobody writes
         self._path = "" if database.is_shared_memory else database.path
         self._real_path = self._path and os.path.realpath(self._path)  # where the WAL goes
-        self._opened = _stat(self._path)
+        self._opened = _stat(self._path)  # before SQLite opens it, so that no change is missed
         self._wal_files: dict[str, os.stat_result | None] = {}
         self._wal_limit = 0
         self._next_look = 0.0
 
     def note_wal(self, session: Session) -> None:
         """Take note of the WAL, once the connection's settings are in place."""
+        self._opened = self._opened or _stat(self._path)  # SQLite may have created it
+        self.check()
         if self._opened is None or session.pragma("journal_mode") != "wal":
             return
         for path in (self._real_path + "-wal", self._real_path + "-shm"):

@@ -121,18 +121,18 @@ class Runner:
     @property
     def in_transaction(self) -> bool:
         """Whether a transaction is open. This never waits for a running statement."""
-        return self.statements.is_open if self.worker.pending else self.raw.in_transaction
+        is_busy = self.worker.pending or self.worker.is_stopped
+        return self.statements.is_open if is_busy else self.raw.in_transaction
 
     @property
     def may_be_in_transaction(self) -> bool:
         """Whether a transaction is open, was lost unnoticed, or may be opened by a queued job."""
-        return bool(self.worker.pending or self.raw.in_transaction or self.statements.lost_to)
+        return bool(self.worker.pending or self.in_transaction or self.statements.lost_to)
 
     @property
     def holds_write_lock(self) -> bool:
         """Whether an open transaction is known to keep other writers out."""
-        is_possible = self.statements.holds_write_lock and not self.worker.is_stopped
-        return is_possible and self.in_transaction
+        return self.statements.holds_write_lock and self.in_transaction
 
     async def commit(self) -> None:
         if self.may_be_in_transaction:

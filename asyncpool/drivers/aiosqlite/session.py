@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from asyncpool.drivers.aiosqlite import callbacks, pragmas
@@ -20,13 +19,12 @@ _ROW_ACTIONS = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DEL
 # These would show, or suffer from, the values that `Session.set_mode` puts in place.
 _MODE_PRAGMAS = ("busy_timeout", "query_only", "wal_checkpoint")
 _COUNTERS = ("last_insert_rowid", "changes")
-# Only a write resets those two. This one leaves no trace, and can be repeated after an interrupt.
-_ZERO_COUNTERS = """
-    CREATE TABLE IF NOT EXISTS asyncpool_counters.t (n);
-    REPLACE INTO asyncpool_counters.t (rowid) VALUES (0);
-    DELETE FROM asyncpool_counters.t WHERE 0;
-    DETACH asyncpool_counters
-"""
+# Only a write resets those two. These can be repeated after an interrupt.
+_ZERO_COUNTERS = (
+    "CREATE TABLE IF NOT EXISTS asyncpool_counters.t (n)",
+    "REPLACE INTO asyncpool_counters.t (rowid) VALUES (0)",
+    "DELETE FROM asyncpool_counters.t WHERE 0",
+)
 _UNKNOWN: Any = object()  # an interrupt left it open whether a PRAGMA took effect
 
 
@@ -50,8 +48,9 @@ class Session:
         self.switches = {"foreign_keys": False, "legacy_alter_table": False}
 
         self.changes_before_lease = 0
-        self.changes_when_zeroed: int | None = 0
-        self.has_old_counters = self.calls_counters = self._can_zero_counters = False
+        self._changes_when_zeroed = 0
+        self.may_have_rowid = self.calls_counters = False
+        self._inherited_counters = self._can_zero_counters = False
 
         self.lock_wait: float | None = None
         self._is_read_only = False
@@ -76,17 +75,13 @@ class Session:
         vars(raw)["_register"] = self._register
         self._watch()
 
-    def execute(self, sql: str) -> list[Any]:
-        """Run a statement of the pool's, untouched by the borrower's factories and callbacks."""
-        with self._as_pool() as cursor:
-            return cursor.execute(sql).fetchall()
-
-    @contextlib.contextmanager
-    def _as_pool(self) -> Iterator[sqlite3.Cursor]:
-        raw, text_factory = self.raw, self.raw.text_factory
+    def execute(self, sql: str, is_script: bool = False) -> list[Any]:
+        """Run SQL of the pool's, untouched by the borrower's factories and callbacks."""
+        raw = self.raw
+        cursor, text_factory = sqlite3.Cursor(raw), raw.text_factory
         self._is_own_statement, raw.text_factory = True, str
         try:
-            yield sqlite3.Cursor(raw)
+            return (cursor.executescript(sql) if is_script else cursor.execute(sql)).fetchall()
         finally:
             self._is_own_statement, raw.text_factory = False, text_factory
 
@@ -122,19 +117,44 @@ class Session:
             self.set_pragma("query_only", 1 if read_only else self._query_only)
             self._is_read_only = read_only
 
+    def compiles(self, sql: str) -> bool:
+        """Whether SQLite can prepare a statement, with the schema as it last read it."""
+        try:
+            self.execute(f"EXPLAIN {sql}")
+        except sqlite3.Error as error:
+            return not isinstance(error, sqlite3.OperationalError)  # else parameters are missing
+        return True
+
+    def reread_schema(self) -> None:
+        """Have SQLite notice other clients' migrations.
+
+        It looks for them when a statement runs, so DDL can fail to compile on the old schema.
+        """
+        for name in self._databases():
+            self.execute(f"SELECT 1 FROM {_quoted(name)}.sqlite_master LIMIT 0")
+
     def total_changes(self) -> int:
         """The rows that this lease has changed. SQLite counts from the connection's start."""
         return self.raw.total_changes - self.changes_before_lease
 
+    @property
+    def has_old_counters(self) -> bool:
+        """Whether `last_insert_rowid()` or `changes()` would tell of an earlier borrower."""
+        return self._inherited_counters and self.total_changes() == 0
+
     def zero_counters(self) -> None:
-        """Have `last_insert_rowid()` and `changes()` forget earlier borrowers' writes."""
-        self.set_mode(self.lock_wait)
+        """Make them zero, by writing to a database that is attached for a moment."""
+        self.set_mode(self.lock_wait)  # which allows writes
         if "asyncpool_counters" not in self._databases():
             self.execute("ATTACH 'file:counters?mode=memory' AS asyncpool_counters")
-        with self._as_pool() as cursor:
-            cursor.executescript(_ZERO_COUNTERS)
-        self.changes_when_zeroed = self.changes_before_lease = self.raw.total_changes
-        self.has_old_counters = False
+        if self.raw.in_transaction:
+            self._is_dirty = True  # only the reset can detach it
+            for sql in _ZERO_COUNTERS:
+                self.execute(sql)
+        else:
+            self.execute(";".join((*_ZERO_COUNTERS, "DETACH asyncpool_counters")), is_script=True)
+        self._changes_when_zeroed = self.changes_before_lease = self.raw.total_changes
+        self._inherited_counters = self.may_have_rowid = False
 
     def _watch(self) -> None:
         """Install the authorizer. It then also sees the cached statements once more."""
@@ -178,7 +198,12 @@ class Session:
         return True
 
     def _allows_pragma(self, name: str, value: str | None, database: str | None) -> bool:
-        if name == "query_only" and value is not None and self.stays_read_only:
+        if (
+            name == "query_only"
+            and value is not None
+            and self.stays_read_only
+            and not pragmas.is_on(value)
+        ):
             return False
         if name in _MODE_PRAGMAS and self.lock_wait is not None:
             self.needs_rerun = True
@@ -260,7 +285,8 @@ class Session:
         if raw.isolation_level != isolation_level:
             raw.isolation_level = isolation_level
         self.changes_before_lease = changes = raw.total_changes
-        self.has_old_counters = self._can_zero_counters and changes != self.changes_when_zeroed
+        have_moved = self.may_have_rowid or changes != self._changes_when_zeroed
+        self._inherited_counters = have_moved and self._can_zero_counters
         return not self._is_dirty
 
     def restore(self) -> None:

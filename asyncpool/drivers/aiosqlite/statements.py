@@ -69,10 +69,10 @@ class Statements:
         was_open, began = raw.in_transaction, 0.0
         has_work_to_lose = was_open and self._has_changed()
         try:
+            # Zeroing takes time, so it is done only if SQL or a cursor may show the counters.
+            if session.calls_counters or (session.may_have_rowid and not (is_shortcut or was_open)):
+                self._zero_counters()
             if not was_open:
-                # A shortcut has no cursor, so only its SQL could show the counters.
-                if session.has_old_counters and (session.calls_counters or not is_shortcut):
-                    session.zero_counters()
                 self._forget_transaction()
             session.set_mode(_POLL if polls else None, read_only or session.stays_read_only)
             began = monotonic()
@@ -85,7 +85,9 @@ class Statements:
                 session.needs_rerun = False
                 if not was_open:
                     self._end_transaction()
-                return self.attempt(work, args, False, False, False)
+                if not (session.calls_counters and session.has_old_counters):
+                    polls = read_only = False  # it is a PRAGMA that the mode gets in the way of
+                return self.attempt(work, args, polls, read_only, is_shortcut)
             if session.lock_wait is not None and error_code(error) in _LOCK_ERRORS:
                 if not was_open:
                     self._end_transaction()
@@ -93,7 +95,7 @@ class Statements:
                 # Where waiting would be a deadlock, SQLite refuses without sleeping first.
                 if raw.in_transaction and monotonic() - began >= _POLL:
                     raise Busy(error) from None
-            session.changes_when_zeroed = None  # an insert that failed may have left its rowid
+            session.may_have_rowid = True  # even an insert that failed leaves one
             if was_open:
                 self._note_if_lost(error, has_work_to_lose)
             else:
@@ -105,6 +107,11 @@ class Statements:
             self.file.check()
             self.file.limit_wal(session, lambda: self._was_interrupted)
         return result
+
+    def _zero_counters(self) -> None:
+        if self.session.has_old_counters:
+            self.session.zero_counters()
+            self._changes_before = self.raw.total_changes
 
     def _forget_transaction(self) -> None:
         self._changes_before = self.raw.total_changes
@@ -139,7 +146,15 @@ class Statements:
 
     def execute(self, cursor: sqlite3.Cursor, sql: str, parameters: Any) -> sqlite3.Cursor:
         was_open = self.raw.in_transaction
-        cursor.execute(sql, parameters)
+        try:
+            cursor.execute(sql, parameters)
+        except sqlite3.OperationalError as error:
+            if error_code(error) != sqlite3.SQLITE_ERROR or self.session.compiles(sql):
+                raise
+            self.session.reread_schema()
+            cursor.execute(sql, parameters)
+        if cursor.lastrowid:
+            self.session.may_have_rowid = True
         if cursor.rowcount >= 0:
             self._tried_to_write = True
         elif not was_open and self.raw.in_transaction:
@@ -152,7 +167,7 @@ class Statements:
         """`first` keeps a row for the next attempt. Past that row there can be none."""
 
         def stop_polling() -> Iterator[Any]:
-            self._tried_to_write = True
+            self._tried_to_write = self.session.may_have_rowid = True
             self.session.set_mode(None, self.session.stays_read_only)
             yield from ()
 
@@ -169,7 +184,7 @@ class Statements:
         self.file.check()
         self._forget_transaction()
         try:
-            cursor.executescript(script)
+            self._run_as_written(cursor, script)
         except sqlite3.Error:
             if not self.raw.in_transaction:
                 self._forget_transaction()  # what the script changed before is committed
@@ -219,14 +234,14 @@ class Statements:
         self._began_with_lock, session.stays_read_only = not readonly, readonly
 
     def run_and_commit(
-        self, sql: str, parameters: Any, take: Callable[[sqlite3.Cursor], T] | None, writes: bool
-    ) -> T | int:
+        self, sql: str, parameters: Any, take: Callable[[sqlite3.Cursor], Any] | None, writes: bool
+    ) -> Any:
         """Run a statement or a script. Returns what `take` reads, or else the row count."""
         cursor, session = self.raw.cursor(), self.session
         session.is_lone_statement = True
         try:
             try:
-                cursor.execute(sql, parameters)
+                self.execute(cursor, sql, parameters)
             except sqlite3.DatabaseError as error:
                 may_be_script = isinstance(error, sqlite3.ProgrammingError) or session.refusal
                 if parameters or not may_be_script or len(script := scripts.parse(sql)) < 2:
@@ -236,28 +251,27 @@ class Statements:
             rows = None if take is None else take(cursor)
             if writes:
                 deque(cursor, maxlen=0)  # closing it early would hide an error in its last step
-            result: Any = cursor.rowcount if take is None else rows
+            result = cursor.rowcount if take is None else rows
         finally:
             session.is_lone_statement = False
             cursor.close()
         if self.raw.in_transaction:
             self._commit_unless_locked()
-        return result  # type: ignore[no-any-return]
+        return result
 
     def run_many_and_commit(self, sql: str, rows: Iterable[Any]) -> None:
         """Run a statement for each row, as one transaction. No row is taken before the lock."""
         self._lock_and_stop_polling()
+        self.session.may_have_rowid = True
         self.raw.executemany(sql, rows)
         self._commit_unless_locked()
 
     def _run_script(self, cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
         """Run a script as one transaction, unless it has its own."""
-        if self.session.has_old_counters:  # no statement can be repeated, as a lone one would be
-            self.session.zero_counters()
         # PRAGMAs at the top go first, as SQLite ignores or refuses some inside a transaction.
         body = list(dropwhile(lambda statement: statement.is_setting, script))
         self.session.is_lone_statement = not body
-        _run_each(cursor, script[: len(script) - len(body)])
+        self._run_each(cursor, script[: len(script) - len(body)])
         if not body:
             return
         cursor.fetchall()
@@ -265,12 +279,19 @@ class Statements:
         if not any(statement.is_begin for statement in body):
             self._run_in_transaction(cursor, body)
             return
-        # This first commits the empty transaction, which only served to wait for the lock.
-        cursor.executescript("".join(statement.sql for statement in body[:-1]))
+        self._end_transaction()  # it only served to wait for the lock
+        self._run_as_written(cursor, "".join(statement.sql for statement in body[:-1]))
         was_open = self.raw.in_transaction
         cursor.execute(body[-1].sql)
         if was_open and self.raw.in_transaction:
             raise UncommittedWork("the script's last transaction has no COMMIT; it was rolled back")
+
+    def _run_as_written(self, cursor: sqlite3.Cursor, script: str) -> None:
+        # Here no statement can be run again, so nothing may be out of date.
+        self._zero_counters()
+        self.session.reread_schema()
+        self.session.may_have_rowid = True
+        cursor.executescript(script)
 
     def _run_in_transaction(self, cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
         # Turning foreign keys on again at the very end is the one change that may be ignored.
@@ -279,7 +300,20 @@ class Statements:
             value = statement.value if statement.is_setting else None
             if statement.name == "foreign_keys" and value and pragmas.is_on(value) != is_on:
                 raise ignored_pragma(value)
-        _run_each(cursor, script)
+        self._run_each(cursor, script)
+
+    def _run_each(self, cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
+        """The rows of the last statement are left in `cursor`."""
+        for statement in script:
+            cursor.fetchall()
+            try:
+                self.execute(cursor, statement.sql, ())
+            except sqlite3.Error:
+                if not (self.session.needs_rerun and self.session.lock_wait is None):
+                    raise
+                self.session.needs_rerun = False  # of this statement alone, not the script
+                self._zero_counters()
+                self.execute(cursor, statement.sql, ())
 
     def _lock_and_stop_polling(self) -> None:
         self.raw.execute("BEGIN IMMEDIATE")
@@ -322,13 +356,6 @@ class Statements:
         self.close_cursors()
         self.file.before_close(self.session)
         self.raw.close()
-
-
-def _run_each(cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
-    """The rows of the last statement are left in `cursor`."""
-    for statement in script:
-        cursor.fetchall()
-        cursor.execute(statement.sql)
 
 
 def error_code(error: BaseException) -> int:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import sqlite3
 import threading
 from collections.abc import Callable
 from contextvars import Context
@@ -15,6 +16,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from asyncpool.drivers.aiosqlite.statements import Statements
+from asyncpool.drivers.aiosqlite.wakeup import Wakeup
 
 T = TypeVar("T")
 
@@ -37,7 +39,12 @@ class Worker:
         self._running: asyncio.Future[Any] | None = None
         self._interrupting = threading.Lock()
         self.thread = threading.Thread(target=self._serve, name="asyncpool-sqlite", daemon=True)
-        self.thread.start()
+        self._wakeup = Wakeup(self._loop, self._deliver)
+        try:
+            self.thread.start()
+        except BaseException:
+            self._wakeup.close()
+            raise
 
     async def call(self, job: Callable[[], T]) -> T:
         """Run `job` in the thread."""
@@ -77,13 +84,14 @@ class Worker:
         while item := self.jobs.get():
             outcome = self._run(*item)
             del item
-            self._send(self._deliver, outcome)
+            self._wakeup.send(outcome)
         try:
             with self.busy:
                 if self.statements is not None:
                     self.statements.close()
         finally:
-            self._send(self.finished.set_result, None)
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                self._loop.call_soon_threadsafe(self._finish)
 
     def _run(self, future: asyncio.Future[Any], job: Callable[[], object]) -> list[Any]:
         # The loop empties this list: a cursor kept alive here would keep its snapshot.
@@ -99,14 +107,16 @@ class Worker:
                 outcome[2] = error
             with self._interrupting:  # so that no interrupt lands on the next job
                 self._running = None
-            if self.statements is not None:
-                self.statements.after_job()
-        del future
+            try:
+                if self.statements is not None:
+                    self.statements.after_job()
+            except sqlite3.Error as error:  # someone has closed the sqlite3 connection itself
+                outcome[2] = error
         return outcome
 
-    def _send(self, callback: Callable[[Any], object], argument: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has been closed
-            self._loop.call_soon_threadsafe(callback, argument)
+    def _finish(self) -> None:
+        self._wakeup.close()
+        self.finished.set_result(None)
 
     def _deliver(self, outcome: list[Any]) -> None:
         future, result, error = outcome

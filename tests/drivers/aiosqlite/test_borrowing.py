@@ -144,7 +144,6 @@ async def test_the_counters_start_at_zero(single, earlier, borrow):
         )
         assert (cursor.lastrowid, conn.total_changes) == (0, 1)
         assert await conn.execute_fetchall(COUNTERS) == [(0, 1, 1)]
-        assert len(await conn.execute_fetchall("pragma database_list")) == 1
         await conn.commit()
     await single.expire_connections()
     for _ in range(2):  # the second time, the statement is cached
@@ -152,6 +151,26 @@ async def test_the_counters_start_at_zero(single, earlier, borrow):
         await write()
         await single.execute("update counter set n = last_insert_rowid() + changes()")
         assert await single.fetchval("select n from counter") == 0
+
+
+@pytest.mark.parametrize("how", ["script", "own transaction", "batch", "in a transaction"])
+async def test_scripts_and_batches_see_no_old_counters(single, how):
+    await single.execute("insert into items values (777, 'mine')")
+    await single.execute("update items set name = 'mine'")
+    sql = "update counter set n = 1 + last_insert_rowid() + changes()"
+    if how == "batch":
+        await single.executemany(sql, iter([()]))
+    elif how == "in a transaction":
+        async with single.transaction() as conn:
+            await conn.execute("update items set name = 'again'")
+        async with single.transaction() as conn:
+            await conn.executescript(f"create table t (x); {sql}")
+    else:
+        await single.execute(
+            f"create table t (x); {sql}" if how == "script" else f"begin; {sql}; end"
+        )
+    assert await single.fetchval("select n from counter") == 1
+    assert len(await single.fetch("pragma database_list")) == 1
 
 
 async def test_a_borrower_cannot_reach_the_pools_state(single, path):

@@ -8,6 +8,8 @@ import sqlite3
 
 import pytest
 
+from tests.rig.waiting import eventually
+
 COUNT, BUMP = "select n from counter", "update counter set n = n + 1"
 
 
@@ -15,6 +17,18 @@ def read(path, sql=COUNT):
     with contextlib.closing(sqlite3.connect(path)) as raw:
         assert raw.execute("pragma integrity_check").fetchall() == [("ok",)]
         return raw.execute(sql).fetchall()
+
+
+@pytest.fixture
+def open_pool(open_pool):
+    """Here a pool is full before the test goes on, so that no connect meets a moving file."""
+
+    async def open_and_fill(*args, **options):
+        pool = await open_pool(*args, **options)
+        await eventually(lambda: pool.stats().idle == 3)
+        return pool
+
+    return open_and_fill
 
 
 @pytest.fixture

@@ -127,6 +127,25 @@ async def test_a_rebuild_on_a_borrowed_connection(pool, shop, after):
     assert dump(shop) == after(OFF[0] + REBUILD)
 
 
+@pytest.mark.parametrize("how", ["alone", "script", "own transaction", "acquire", "transaction"])
+async def test_ddl_sees_another_clients_migration(pool, shop, how):
+    await pool.fetch("select * from users")
+    with contextlib.closing(sqlite3.connect(shop)) as raw:
+        raw.execute("alter table users rename column name to nick")
+    sql = "alter table users rename column nick to title"
+    if how in ("acquire", "transaction"):
+        async with getattr(pool, how)() as conn:
+            await conn.executescript(sql)
+    else:
+        forms = {
+            "alone": sql,
+            "script": f"select 1; {sql}",
+            "own transaction": f"begin; {sql}; end",
+        }
+        await pool.execute(forms[how])
+    assert await pool.fetch("select title from users") == [("a",), ("b",)]
+
+
 async def test_a_dump_loads(open_pool, path, shop):
     await (await open_pool(shop)).execute("\n".join(dump(path)[0]))
     assert dump(shop) == dump(path)

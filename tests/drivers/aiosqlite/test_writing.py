@@ -244,6 +244,7 @@ async def test_a_raw_reader_may_write_through_the_pool(pool, opening):
 async def test_readonly_is_enforced(single, sql):
     await by_execute(single)  # so that the statement is cached
     async with single.transaction(readonly=True) as conn:
+        await conn.execute("pragma query_only = on")
         with pytest.raises(sqlite3.DatabaseError, match=r"readonly|not authorized"):
             await conn.execute(sql)
     await by_hand(single)
