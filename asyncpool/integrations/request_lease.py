@@ -174,15 +174,18 @@ class RequestLeases(ABC):
         finally:
             self._lock.release()
 
-    async def commit(self, keep: RequestLease[Any] | None = None) -> None:
-        """Commit and release, the last borrowed first. Once this has failed it always fails."""
+    async def commit(self, keep: Pool[Any] | None = None) -> None:
+        """Commit, the last borrowed first, and release all but the lease on `keep`.
+
+        Once this has failed it always fails, so that no success follows.
+        """
         self.has_ended = True
         if self.commit_error is not None:
             raise self.commit_error
         try:
             for held in reversed([*self.held.values()]):
                 mode = held.mode
-                await (held.commit_and_keep() if held is keep else held.end(None))
+                await (held.commit_and_keep() if held.pool is keep else held.end(None))
                 if mode is not None and not mode.readonly:
                     self.note_commit()
                 elif mode is None and held.lease.used:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from typing import TYPE_CHECKING
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -20,17 +20,17 @@ class _Leases(RequestLeases):
         "background task borrows its own with `async with pool.acquire()` or `pool.transaction()`"
     )
 
-    resource: web.AbstractResource | None
-    has_returned = False
+    match: web.UrlMappingMatchInfo
+    has_returned = False  # the handler has, and left the commit to `_end_before_headers`
 
     def route(self) -> str:
-        return "(no route)" if self.resource is None else self.resource.canonical
+        resource = self.match.route.resource
+        return "(no route)" if resource is None else resource.canonical
 
 
-if TYPE_CHECKING:
-    LEASES: web.RequestKey[_Leases]
 # Where aiohttp has no `RequestKey`, any key will do.
-LEASES = getattr(web, "RequestKey", web.AppKey)("leases", _Leases)
+_Key: Any = getattr(web, "RequestKey", web.AppKey)
+LEASES: web.RequestKey[_Leases] = _Key("leases", _Leases)
 _LOG = web.AppKey("overload", OverloadLog)
 
 
@@ -101,8 +101,7 @@ async def _end_with_response(request: web.Request, handler: Handler) -> web.Stre
     if len(request) and LEASES in request:  # a parent app's; a miss alone costs an exception
         return await _roll_back_on_error(request, handler)
     leases = request[LEASES] = _Leases(request.method)
-    match = request.match_info
-    leases.resource = match.route.resource
+    leases.match = match = request.match_info
     if type(match) is _GuardedMatch:
         match.guard = None  # aiohttp has taken it. Middleware that looks must see the app's own.
     on_commit.set(leases.note_possible_commit)  # each request has a task, and so a context
@@ -144,7 +143,8 @@ async def _end_before_headers(request: web.Request, response: web.StreamResponse
     if leases is None or (leases.has_ended and leases.commit_error is None):
         return
     if response.status >= FIRST_ERROR_STATUS:
-        return await leases.roll_back()
+        await leases.roll_back()
+        return
     try:
         await leases.commit()
     except Exception:

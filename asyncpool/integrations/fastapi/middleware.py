@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+from collections.abc import Coroutine
 from typing import Any
 
 import anyio
+from fastapi import exception_handlers
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -16,9 +18,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asyncpool import UncommittedWork
+from asyncpool import Pool, UncommittedWork
 from asyncpool.integrations.fastapi.routes import all_routes, route_of
-from asyncpool.integrations.request_lease import FIRST_ERROR_STATUS, RequestLease, RequestLeases
+from asyncpool.integrations.request_lease import FIRST_ERROR_STATUS, RequestLeases
 from asyncpool.integrations.responses import BUSY_HEADERS, BUSY_TEXT, OverloadLog, deserves_503
 from asyncpool.sql.transaction import on_commit
 
@@ -47,7 +49,7 @@ class AsgiRequest(RequestLeases):
         "its own with `async with pool.transaction()` or `pool.acquire()`"
     )
 
-    status: int | None = None  # once the response has started
+    status = 0  # until the response starts
     stream_error: Exception | None = None
 
     def __init__(self, scope: Scope, send: Send) -> None:
@@ -64,15 +66,14 @@ class AsgiRequest(RequestLeases):
         for layer in (self, *self.outer):
             layer.has_committed = True
 
-    async def commit(self, keep: RequestLease[Any] | None = None) -> None:
+    def commit(self, keep: Pool[Any] | None = None) -> Coroutine[Any, Any, None]:
         for layer in self.outer:
-            has_failed = layer.status is not None and layer.status >= FIRST_ERROR_STATUS
-            if has_failed and any(held.mode for held in self.held.values()):
+            if layer.status >= FIRST_ERROR_STATUS and any(held.mode for held in self.held.values()):
                 self.commit_error = _AlreadyAnswered(f"middleware has sent {layer.status}")
-        await super().commit(keep)
+        return super().commit(keep)
 
     async def send(self, message: Message) -> None:
-        if self.status is None and message["type"] in _STARTS:
+        if not self.status and message["type"] in _STARTS:
             status = message.get("status") or _STARTS[message["type"]]
             if status >= FIRST_ERROR_STATUS:
                 await self.roll_back()
@@ -109,7 +110,7 @@ class _Middleware:
             if isinstance(request.commit_error, Exception):
                 # Starlette took the response for started, and kept this from the app's handlers.
                 raise request.commit_error from request.commit_error.__cause__
-            if request.status is not None or not deserves_503(error, request, self._log):
+            if request.status or not deserves_503(error, request, self._log):
                 raise
             await JSONResponse({"detail": BUSY_TEXT}, 503, BUSY_HEADERS)(scope, receive, send)
         finally:
@@ -123,12 +124,7 @@ def install(app: Starlette, log: OverloadLog) -> None:
     # The layer around the router commits. The app's own middleware can then borrow after
     # `call_next` without holding two connections, and a 503 still passes through CORS.
     if not isinstance(app.router.middleware_stack, _Middleware):
-        handlers = {
-            key: _rolling_back(handler)
-            for key, handler in app.exception_handlers.items()
-            if key not in (500, Exception)  # those run outside all middleware
-        }
-        router = ExceptionMiddleware(app.router.middleware_stack, handlers, app.debug)
+        router = _roll_back_before_handlers(app, app.router.middleware_stack)
         app.router.middleware_stack = _Middleware(router, log)
     # The layer around the app's own middleware sees what the client is really sent.
     if app.user_middleware:
@@ -149,9 +145,16 @@ def _find(kind: type, app: object) -> Any:
     return app
 
 
-def _rolling_back(handler: Any) -> Any:
-    """Wrap an exception handler, which may answer a failure with a redirect or a 200."""
+def _roll_back_before_handlers(app: Starlette, router: ASGIApp) -> ASGIApp:
+    """An exception handler of the app's own may answer a failure with a redirect or a 200."""
+    # Those for 500 and `Exception` run outside all middleware.
+    handlers = {key: h for key, h in app.exception_handlers.items() if key not in (500, Exception)}
+    if all(inspect.getmodule(handler) is exception_handlers for handler in handlers.values()):
+        return router
+    return ExceptionMiddleware(router, {key: _rolling_back(h) for key, h in handlers.items()})
 
+
+def _rolling_back(handler: Any) -> Any:
     async def handle(request: Request, error: Exception) -> Any:
         if not isinstance(error, HTTPException) or error.status_code >= FIRST_ERROR_STATUS:
             await request.scope[REQUEST].roll_back()

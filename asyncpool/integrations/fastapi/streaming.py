@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from sys import _getframe
 from typing import Any
 
@@ -29,6 +30,7 @@ class PooledStream(StreamingResponse):
     It has its connection before the headers go out, so an exhausted pool gives 503. It releases
     when the stream ends, the client goes away, or the client stops reading for `send_timeout`.
     `isolation` and `settings` are as in `Pool.transaction`, and the rest as in `StreamingResponse`.
+    `settings` defaults to those of the request's transaction on `pool`.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class PooledStream(StreamingResponse):
                 self.body_iterator, self.status_code, self.headers, None, self.background
             )(scope, receive, send)
         self._request = request = scope.get(REQUEST) or AsgiRequest(scope, send)
+        self._inherit_settings(request)
         self._held.lease.label = request
         try:
             if self.status_code >= FIRST_ERROR_STATUS:
@@ -79,12 +82,19 @@ class PooledStream(StreamingResponse):
             # The client left before the headers went out. Middleware still expects a response.
             await Response(status_code=_CLIENT_HAS_LEFT)(scope, receive, send)
 
+    def _inherit_settings(self, request: AsgiRequest) -> None:
+        """Without the tenant's settings, a stream could read past row-level security."""
+        theirs = request.held.get(self._held.pool)
+        if theirs and theirs.mode and self._mode and self._mode.settings is None:
+            self._mode = replace(self._mode, settings=theirs.mode.settings)
+            self._held = RequestLease(theirs.pool, self._mode)
+
     async def _take_over(self, request: AsgiRequest) -> None:
         """Keep the request's connection through its commit: a refusal then would be too late."""
         pool = self._held.pool
         await request.get(pool, None, None)
         self._held, self._has_borrowed = request.held[pool], True
-        await request.commit(keep=self._held)
+        await request.commit(keep=pool)
         if self._mode is not None:
             await self._held.join(self._mode)
 

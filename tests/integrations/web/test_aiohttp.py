@@ -61,10 +61,10 @@ async def test_the_status_tells_whether_the_write_was_committed(pool, cancels):
             await response.prepare(request)
             await response.write(b"%d in use" % pool.stats().in_use)
             return response
-        return None if how == "forget" else web.Response(status=int(status))
+        return web.Response(status=int(status))
 
     cases = [("return", 201), ("return", 400), ("raise", 303), ("raise", 404), ("catch", 409)]
-    cases += [("stream", 200), ("stream", 400), ("crash", 500), ("forget", 500)]
+    cases += [("stream", 200), ("stream", 400), ("crash", 500)]
     async with serving(app_with(pool, write), cancels) as client:
         for n, (how, status) in enumerate(cases):
             if status < 400:
@@ -75,6 +75,17 @@ async def test_the_status_tells_whether_the_write_was_committed(pool, cancels):
             assert (n in await saved(pool)) == (status < 400), (how, status)
             assert pool.stats().in_use == 0
     assert not pool.is_open
+
+
+@on_sqlite
+async def test_a_handler_that_returns_no_response_commits_nothing(pool):
+    async def write(request):
+        await (await transaction(request)).execute(insert(1))
+
+    async with serving(app_with(pool, write)) as client:
+        with contextlib.suppress(aiohttp.ServerDisconnectedError):  # how aiohttp 3.10 answers
+            assert (await get(client, "/"))[0] == 500
+        assert (await saved(pool), pool.stats().in_use) == ([], 0)
 
 
 @on_postgres

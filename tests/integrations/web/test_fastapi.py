@@ -50,6 +50,17 @@ def exits_before_response(dependency):
     return Depends(dependency, **({"scope": "function"} if FASTAPI >= (0, 121) else {}))
 
 
+@contextlib.contextmanager
+def raises_within(pattern):
+    """Some versions of Starlette raise a stream's error in a group."""
+    with pytest.raises(Exception) as raised:
+        yield
+    error = raised.value
+    while isinstance(error, ExceptionGroup):
+        [error] = error.exceptions
+    assert re.search(pattern, "".join(traceback.format_exception_only(error)))
+
+
 @pytest.fixture
 def app(pool):
     return FastAPI(lifespan=lifespan(pool))
@@ -244,9 +255,7 @@ async def test_streams_and_background_tasks_do_not_pin_the_connection(app, pool)
 
     async with serving(app, raises=True) as client:
         for path in ("/background", "/stream"):
-            with pytest.raises(
-                asyncpool.ConnectionReleased, match=r"PooledStream.*borrows its own"
-            ):
+            with raises_within(r"ConnectionReleased: .*PooledStream.*borrows its own"):
                 await client.post(path)
         assert await saved(pool) == [1]
 
@@ -498,7 +507,10 @@ async def test_an_error_after_the_handler_rolls_back(app, pool, tmp_path, how, a
         yield
         raise RuntimeError
 
-    async def write(conn: Annotated[Any, transaction(pool)]) -> int:
+    first = exits_before_response(fail_on_exit) if how == "dependency" else Depends(lambda: None)
+
+    @app.post("/")
+    async def write(_: Annotated[Any, first], conn: Annotated[Any, transaction(pool)]) -> int:
         await conn.execute(insert(1))
         return {"dependency": 1, "bad body": "x"}.get(how) or FileResponse(tmp_path / "missing")
 
@@ -506,8 +518,6 @@ async def test_an_error_after_the_handler_rolls_back(app, pool, tmp_path, how, a
         page = FileResponse(__file__) if "page" in how else RedirectResponse("/sorry", 303)
         for kind in (RuntimeError, fastapi.exceptions.ResponseValidationError):
             app.add_exception_handler(kind, lambda *_: page)
-    first = [exits_before_response(fail_on_exit)] if how == "dependency" else []
-    app.post("/", dependencies=first)(write)
     async with serving(app) as client:
         assert (await client.post("/")).status_code == (page.status_code if apologises else 500)
         assert await saved(pool) == []
@@ -518,7 +528,9 @@ async def test_a_dependency_may_write_as_it_exits(app, pool):
         yield
         await conn.execute(insert(1))
 
-    app.post("/", dependencies=[exits_before_response(audit)])(lambda: None)
+    @app.post("/")
+    async def handler(_: Annotated[Any, exits_before_response(audit)]): ...
+
     async with serving(app, raises=True) as client:
         await client.post("/")
         assert await saved(pool) == [1]
@@ -666,9 +678,8 @@ async def test_a_client_that_stops_reading_loses_its_stream(app, pool, has_middl
     scope = {"type": "http", "method": "GET", "path": "/", "headers": [], "query_string": b""}
     sent = []
     async with serving(app):
-        with pytest.raises((TimeoutError, ExceptionGroup)) as raised:
+        with raises_within("stopped reading"):
             await app(scope, asyncio.Event().wait, send)
-        assert "stopped reading" in "".join(traceback.format_exception(raised.value))
         assert pool.stats().in_use == 0
     assert all(message["more_body"] for message in sent[1:])  # it must not look complete
     assert inspect.signature(PooledStream).parameters["send_timeout"].default == 20
@@ -681,9 +692,8 @@ async def test_a_stream_cannot_write(app, pool, borrows):
 
     app.get("/", dependencies=[transaction(pool)] * borrows)(lambda: PooledStream(pool, rows))
     async with serving(app, raises=True) as client:
-        with pytest.raises(Exception) as raised:
+        with raises_within("(?i)read-?only"):
             await client.get("/")
-        assert re.search("(?i)read-?only", "".join(traceback.format_exception(raised.value)))
         assert (await saved(pool), pool.stats().in_use) == ([], 0)
 
 
@@ -702,6 +712,22 @@ async def test_settings_from_a_lookup_on_every_driver(tenants):
     async with serving(app, raises=True) as client:
         assert [(await client.post(f"/{status}")).json() for status in (200, 409)] == [7, 7]
         assert await pool.fetchval("select uses from api_keys") == 1
+
+
+@pytest.mark.parametrize("status", [200, 404])
+async def test_a_stream_has_the_settings_of_its_request(tenants, status):
+    pool, name, query = tenants
+    app = FastAPI(lifespan=lifespan(pool))
+
+    async def rows(conn):
+        yield str(await scalar(conn, query))
+
+    @app.get("/", dependencies=[transaction(pool, settings={name: 7})])
+    async def export(own: int = 0):
+        return PooledStream(pool, rows, status, settings={name: own} if own else None)
+
+    async with serving(app, raises=True) as client:
+        assert [(await client.get(path)).text for path in ("/", "/?own=8")] == ["7", "8"]
 
 
 @on_sqlite
