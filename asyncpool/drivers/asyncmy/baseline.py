@@ -143,10 +143,14 @@ async def find_baseline(
     conn: Connection, settings: Settings, sql_sent: list[str], ran_init: bool
 ) -> Baseline:
     """Find the baseline by what COM_RESET_CONNECTION takes away. The session is left without it."""
+    limit = await read_variables(conn, [system_variable("sql_select_limit")])  # it cuts SHOW short
+    # With one user variable, an empty list of them is one that does not work.
+    await conn.query("SET sql_select_limit = 100000, @asyncpool = NULL")
     is_opaque = ran_init and await _refuse_what_cannot_be_kept(conn, sql_sent)
     pinned = [*map(system_variable, _PINNED), *settings.variables]
     names = [*await _changed_variables(conn), *await _user_variables(conn, sql_sent, is_opaque)]
     wanted = await _read_session_variables(conn, list(dict.fromkeys([*names, *pinned])))
+    wanted |= limit
     role = await _role(conn)
     parts = ["DATABASE()", "@@collation_database", *(["CURRENT_ROLE()"] if role else [])]
     place = f"HEX(CONCAT_WS('/', {', '.join(f'QUOTE({part})' for part in parts)}))"
@@ -195,7 +199,6 @@ async def _read_session_variables(conn: Connection, names: list[str]) -> dict[st
 
 
 async def _user_variables(conn: Connection, sql_sent: list[str], is_opaque: bool) -> list[str]:
-    await conn.query("SET @asyncpool = NULL")  # so that a list which works is not empty
     for source in _USER_VARIABLE_LISTS:
         with contextlib.suppress(Error):
             if rows := await fetch(conn, f"SELECT variable_name FROM {source}"):

@@ -27,7 +27,7 @@ from asyncpool.drivers.asyncmy.session import (
     session_of,
 )
 from asyncpool.drivers.failover import Demoted, Failover
-from asyncpool.drivers.sockets import has_input
+from asyncpool.drivers.sockets import has_hung_up, has_input
 
 # Server gone, connection lost, shutting down, connection killed (twice), closed for being idle.
 _DEAD = (2006, 2013, 1053, 1927, 3169, 4031)
@@ -113,7 +113,7 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         if private.is_closed(session.conn):
             return True
         if session.pending_reset is not None:
-            return _has_hung_up(session.fileno)
+            return has_hung_up(session.fileno)
         # A server that hangs up may say why first.
         return private.has_unread_input(session.conn) or has_input(session.fileno)
 
@@ -212,13 +212,6 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         session = session_of(conn)
         _, rows = await session.run(_statement(session, Cursor, sql, args))
         return rows[0][0] if rows else None
-
-
-def _has_hung_up(fileno: int) -> bool:
-    """Tell whether the server has closed the socket, even behind input that is still unread."""
-    poller = select.poll()
-    poller.register(fileno, select.POLLRDHUP)
-    return bool(poller.poll(0))
 
 
 async def _is_read_only(session: Session) -> bool:

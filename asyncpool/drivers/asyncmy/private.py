@@ -89,7 +89,7 @@ def _require(owner: object, *names: str) -> None:
     if missing := [name for name in names if not hasattr(owner, name)]:
         raise ConfigError(
             f"this version of asyncmy has no {missing[0]}, which asyncpool needs: "
-            "pip install 'asyncmy>=0.2.14,<0.4'"
+            "pip install 'asyncmy>=0.2.17,<0.4'"
         )
 
 

@@ -291,7 +291,9 @@ class Session:
         """Tell whether the session has tried to change a row since a reset, or the last call."""
         counts = await read_counters(self.conn, "Handler_write", "Handler_update", "Handler_delete")
         before, self._rows_written = self._rows_written, sum(counts.values())
-        return not counts or self._rows_written != before
+        await self.conn.rollback()  # on Oracle's MySQL, reading them sets flags of the next report
+        # A borrower's sql_select_limit may have cut the list short.
+        return len(counts) < 3 or self._rows_written != before
 
     async def stop_work(self) -> None:
         """End whatever the borrower left running. This waits only if there is any."""

@@ -235,3 +235,9 @@ async def test_the_client_follows_a_character_set_in_settings(
 def test_a_setting_that_is_no_name_and_value_is_refused_at_once(settings):
     with pytest.raises(ConfigError):
         asyncpool.create_pool("mysql://app@db.invalid/app", settings=settings)
+
+
+async def test_a_row_limit_in_init_does_not_hide_the_rest(open_pool):
+    pool = await open_pool(init=running("set sql_select_limit = 1, time_zone = '+03:00'"))
+    for _ in range(2):
+        assert await pool.fetch("select @@time_zone union select 'cut'") == [("+03:00",)]

@@ -132,6 +132,7 @@ async def test_a_transaction_goes_on_after_one_statement_timed_out(pool, outside
         ("insert into items (id) values (1)", False),  # fails
         ("insert into notes values (1)", False),  # cannot be rolled back
         ("update items set n = 1", True),
+        ("set sql_select_limit = 1; insert into items (id) values (2)", True),
         ("select sneak()", True),
         ("do sneak()", True),
         ("select sneak() from (select 1 union select 2) two limit 1", True),

@@ -75,7 +75,8 @@ class ServerDatabase(Database):
             return sum(state != "idle" for state in self.server.backends(self.url).values())
         # InnoDB's own list of transactions is a cache, which is stale for as long as it is polled.
         [(_, _, status)] = self.server.sql("show engine innodb status")
-        return status.count(", ACTIVE ")
+        # The transactions of the last deadlock are listed first.
+        return status.partition("LIST OF TRANSACTIONS")[2].count(", ACTIVE ")
 
     def kill_sessions(self):
         """End the clients' sessions, and wait until they are gone."""

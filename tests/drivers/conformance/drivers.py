@@ -179,7 +179,9 @@ class Asyncmy(Driver):
         "database": Dirt(("use mysql",), "select database()"),
         "autocommit": Dirt(("set autocommit = 1",), "select @@session.autocommit"),
         "names": Dirt(("set names latin1",), "select @@session.character_set_client"),
-        "read_only": Dirt(("set session transaction read only",), "show variables like 't%_read_only'"),
+        "read_only": Dirt(
+            ("set session transaction read only",), "show variables like 't%_read_only'"
+        ),
     }
 
 

@@ -136,7 +136,7 @@ async def test_concurrent_transactions_all_commit(driver, db):
     async def count():
         async with pool.transaction() as conn:
             await driver.rows(conn, "select id from items")
-            await driver.rows(conn, "update items set name = cast(name as integer) + 1")
+            await driver.rows(conn, "update items set name = cast(name as decimal) + 1")
 
     await asyncio.gather(*(count() for _ in range(20)))
     assert await pool.fetchval("select name from items") == "20"
@@ -158,9 +158,10 @@ async def test_a_percent_sign_needs_no_escaping_without_arguments(pool):
 
 
 @pytest.mark.parametrize("method", ["execute", "fetch", "fetchrow", "fetchval"])
-async def test_each_shortcut_commits_its_own_work(db, pool, method):
+async def test_each_shortcut_commits_its_own_work(db, server, pool, method):
     await getattr(pool, method)(db.insert, 1, "a")
-    await getattr(pool, method)("insert into items values (2, 'b'), (3, 'c') returning id")
+    returning = "" if getattr(server, "is_oracle", False) else "returning id"
+    await getattr(pool, method)(f"insert into items values (2, 'b'), (3, 'c') {returning}")
     assert await db.committed(pool) == [1, 2, 3]
 
 
