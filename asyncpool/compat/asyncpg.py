@@ -14,12 +14,7 @@ import asyncpool
 from asyncpool import CloseReason, ConfigError, Lease, Options
 from asyncpool.base.config import POOL_DEFAULT, Hook, Seconds, is_pool_option
 from asyncpool.base.parsing import parse_seconds
-from asyncpool.compat.asyncpg_connector import (
-    CompatConnector,
-    Connect,
-    as_connect_error,
-    queries_run,
-)
+from asyncpool.compat.asyncpg_connector import CompatConnector, Connect, as_connect_error
 from asyncpool.core.cleanup import Cleanup
 
 if TYPE_CHECKING:
@@ -110,7 +105,11 @@ class _Lease(Lease[_Connection]):
         raise refusal  # out here, as the timeout is no part of the failure's own context
 
     def end(self, audit: bool = False) -> Cleanup | None:
-        if self.used and self.conn is not None and queries_run(self.conn) >= self.max_queries:
+        if (
+            self.used
+            and self.conn is not None
+            and self.conn.session.protocol.queries_count >= self.max_queries
+        ):
             self.evict(CloseReason.MAX_USES)
         return super().end(audit)
 

@@ -53,7 +53,7 @@ class CompatConnector(AsyncpgConnector):
         self._keywords = {**self._classes, **keywords}
 
     def address(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        return self._factory.address({**self._keywords, **arguments})
+        return super().address({**self._keywords, **arguments})
 
     async def connect(self, **arguments: Any) -> Any:
         loop = asyncio.get_running_loop()
@@ -93,8 +93,3 @@ def as_connect_error(timeout: Exception, failure: Exception) -> Exception:
 def _subclass_of(*bases: type[Exception]) -> type[Exception]:
     members = {"__module__": __package__, "__str__": BaseException.__str__}
     return type(bases[0].__name__, bases, members)
-
-
-def queries_run(conn: Any) -> int:
-    """The count that asyncpg compares with `max_queries`."""
-    return 0 if conn._protocol is None else int(conn._protocol.queries_count)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -31,15 +31,16 @@ async def isolated_connector(pool: Pool[Any]) -> AsyncIterator[tuple[Connector[A
     """Give a connector whose connections all live in one transaction of the pool."""
     if isinstance(pool.connector, _SharingConnector):
         raise PoolError("this pool is already inside rollback(), which does not nest on PostgreSQL")
+    assert isinstance(pool.connector, AsyncpgConnector)
     config = pool.config
     async with pool.acquire(label="rollback()") as conn:
         pool.evict(conn)  # it stands for many sessions, and is not worth cleaning
-        session = SharedSession(conn._use(), config.acquire_timeout)
-        await session.start(pgbouncer=config.pgbouncer)
+        session = SharedSession(pool.lease_of(conn).conn, config.acquire_timeout)
+        await session.start()
         try:
             # These have been applied to the real connection.
             options = {"init": None, "connect_args": None, "reset": "transaction"}
-            yield _SharingConnector(session), config.changed(options)
+            yield _SharingConnector(session, pool.connector), config.changed(options)
         finally:
             await session.stop()
 
@@ -135,7 +136,7 @@ class _Cursors(_Routed):
 class _Transaction:
     """asyncpg's `Transaction`, in statements that `_Connection.execute` understands."""
 
-    def __init__(self, conn: _Connection, readonly: bool) -> None:
+    def __init__(self, conn: _Connection, readonly: bool = False) -> None:
         self._conn = conn
         self._readonly = readonly
         self._savepoint = ""
@@ -163,19 +164,9 @@ class _Transaction:
 class _Handle(AsyncpgHandle):
     __slots__ = ()
 
-    async def prepare(self, query: str, **options: Any) -> Any:
-        return await super()._track(self._use().prepare(query, **options))
-
     async def reset(self, *, timeout: float | None = None) -> None:
-        self._use().end_lease()
-
-    async def _track(self, operation: Awaitable[Any]) -> Any:
-        # The SQLAlchemy engine reaches past the connection's methods, but not past this.
-        try:
-            return await super()._track(self._use()._run(lambda: operation))
-        finally:
-            if inspect.iscoroutine(operation) and not operation.cr_suspended:
-                operation.close()  # it never ran
+        conn: Any = self._use()
+        conn.end_lease()
 
 
 class _SharingConnector(AsyncpgConnector):
@@ -184,13 +175,18 @@ class _SharingConnector(AsyncpgConnector):
     proxies = Proxies(_Handle, {_Routed: Dependent, _Transaction: Dependent})
 
     configure = SqlConnector.configure
+    flush = Connector.flush
     host_count = Connector.host_count
     needs_ping = Connector.needs_ping
     ping = Connector.ping
     set_baseline = Connector.set_baseline
 
-    def __init__(self, shared: SharedSession) -> None:
+    def __init__(self, shared: SharedSession, real: AsyncpgConnector) -> None:
         self._shared = shared
+        self._real = real
+
+    def address(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return self._real.address(arguments)
 
     async def connect(self, **arguments: Any) -> Any:
         return _Connection(self._shared)
@@ -211,6 +207,7 @@ class _SharingConnector(AsyncpgConnector):
     reset = rollback
 
     def classify(self, conn: Any, error: BaseException) -> Fault:
+        self._real.classify(self._shared.conn, error)  # which also mends its caches
         return Fault.NONE
 
     def in_transaction(self, conn: Any) -> bool:
@@ -231,5 +228,10 @@ class _SharingConnector(AsyncpgConnector):
             await conn.execute(sql, *values)
 
     async def commit(self, conn: Any) -> None:
-        if await conn.execute("COMMIT") != "COMMIT":
-            raise postgres.aborted_transaction()
+        await _Transaction(conn).commit()
+
+    async def rollback_transaction(self, conn: Any) -> None:
+        await _Transaction(conn).rollback()
+
+    async def run(self, conn: Any, operation: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+        return await conn._run(operation, self._shared.conn, *args)

@@ -65,14 +65,17 @@ class SharedSession:
         self._statement: asyncio.Task[Any] | None = None
         self._changed = asyncio.Event()
 
-    async def start(self, *, pgbouncer: bool) -> None:
+    async def start(self) -> None:
         conn = self.conn
         # Behind a ROLLBACK in a script, the rest of that script would commit itself.
-        can_lock = not pgbouncer and await conn.fetchval("SHOW transaction_read_only") == "off"
+        is_own_session = conn.session.pooler != "transaction"
+        can_lock = is_own_session and await conn.fetchval("SHOW transaction_read_only") == "off"
         if can_lock:
             await conn.execute("SET default_transaction_read_only = on")
-        await conn.transaction().start()
-        await conn.execute("SET TRANSACTION READ WRITE; " * can_lock + _FORBID_COMMIT)
+        await conn.transaction().start()  # asyncpg 0.30 opens cursors only in one of its own
+        if can_lock:
+            await conn.execute("SET TRANSACTION READ WRITE")
+        await conn.execute(_FORBID_COMMIT)
         await self._state.keep_objects()
 
     async def stop(self) -> None:

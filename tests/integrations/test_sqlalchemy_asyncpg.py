@@ -132,13 +132,25 @@ async def test_statements_are_prepared_again_after_a_borrower_drops_them(pool, e
         await pool.execute(sql)
 
 
-async def test_a_schema_change_from_elsewhere_fails_once_as_in_sqlalchemy(pool, engine):
+async def test_a_schema_change_from_elsewhere_shows_in_the_columns(pool, engine):
     await pool.execute("create table t as select 1 as a")
     assert await one(engine, "select * from t") == (1,)
     await pool.execute("alter table t add b int default 2")
-    with pytest.raises(sqlalchemy.exc.NotSupportedError, match="InvalidCachedStatement"):
-        await one(engine, "select * from t")
-    assert await one(engine, "select * from t") == (1, 2)
+    async with engine.connect() as conn:
+        assert (await conn.execute(text("select * from t"))).mappings().one() == {"a": 1, "b": 2}
+
+
+async def test_types_are_looked_up_once_and_serve_anonymous_records(pool, engine):
+    for number in (1, 1, 2):
+        query = f"select 'calm'::mood, row('calm'::mood, {number})"
+        assert await one(engine, query) == ("calm", ("calm", number))
+        async with engine.connect() as conn:
+            assert await (await conn.stream(text(query))).all() == [("calm", ("calm", number))]
+    runs = (
+        "select sum(generic_plans + custom_plans) from pg_prepared_statements where statement ~ $1"
+    )
+    if (await pool.fetchval("select current_setting('server_version_num')::int")) >= 140000:
+        assert await pool.fetchval(runs, "WITH RECURSIVE typeinfo_tree") == 1
 
 
 async def test_transaction_modes(engine):
@@ -229,10 +241,11 @@ async def test_a_batch_after_a_migration_commits_all_its_rows_or_fails(pool, lev
     await pool.execute("create table t (n int)")
     await write()
     await pool.execute("alter table t add extra int")
-    if level != "AUTOCOMMIT":  # as on SQLAlchemy's own pool
-        with pytest.raises(sqlalchemy.exc.NotSupportedError):
-            await write()
-    await write()
+    try:
+        await write()
+    except sqlalchemy.exc.NotSupportedError:  # once, as in a transaction on SQLAlchemy's own pool
+        assert level != "AUTOCOMMIT"
+        await write()
     assert await pool.fetchval("select count(*) from t") == 6
 
 

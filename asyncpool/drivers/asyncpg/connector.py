@@ -60,6 +60,10 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
         at_start = postgres.setting_texts(config.settings or {}) | given.get("server_settings", {})
         return {**given, "statement_cache_size": 0, "server_settings": at_start}
 
+    def address(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The first host with its port, the user and the database, given `connect_args`."""
+        return self._factory.address(arguments)
+
     def host_count(self) -> int:
         return self._factory.host_count(self._last_arguments)
 
@@ -234,6 +238,12 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
     async def rollback_transaction(self, conn: Connection) -> None:
         """End what `begin` began, in the middle of a lease."""
         await _end_transaction(conn, "ROLLBACK")
+
+    def run(
+        self, conn: Connection, operation: Callable[..., Awaitable[Any]], *args: Any
+    ) -> Awaitable[Any]:
+        """Call one of the methods of `PrivateStatements`. `testing.rollback` steps in here."""
+        return operation(conn, *args)
 
     async def execute(self, conn: Connection, sql: str, args: Sequence[Any]) -> str:
         return await conn.execute(sql, *args)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import asyncpg
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         def _execute(self, *args: Any, **options: Any) -> Awaitable[Any]: ...
         def _executemany(self, *args: Any, **options: Any) -> Awaitable[Any]: ...
         def _do_execute(self, *args: Any, **options: Any) -> Awaitable[Any]: ...
+        async def _introspect_types(self, oids: Iterable[int], timeout: float | None) -> Any: ...
         async def _copy_in(self, *args: Any) -> Any: ...
         async def _copy_out(self, *args: Any) -> Any: ...
 
@@ -56,9 +57,9 @@ _NAMES = {
         _source_traceback _listeners _log_listeners _termination_listeners _query_loggers
         _check_open _maybe_gc_stmt _cleanup_stmts _cancel_current_command _get_statement _execute
         _executemany _do_execute _copy_in _copy_out _unwrap _drop_global_statement_cache
-        _drop_global_type_cache""",
+        _drop_global_type_cache _introspect_types""",
     protocol.Protocol: "_wait_for_cancellation",
-    protocol.PreparedStatementState: "_get_parameters",
+    protocol.PreparedStatementState: "_get_parameters _get_attributes _init_types",
 }
 
 
@@ -157,6 +158,15 @@ class Connection(_Base):
             session.named_statements[name] = made
         return made
 
+    async def _introspect_types(self, oids: Iterable[int], timeout: float | None) -> Any:
+        known, key = self.session.known_types, frozenset(oids)
+        if known is not None and key in known:
+            return known[key]
+        found = await super()._introspect_types(key, timeout)
+        if known is not None and all(row["kind"] != b"c" for row in found[0]):
+            known[key] = found  # only a composite type can be altered
+        return found
+
     async def _copy_in(self, query: str, source: object, timeout: float | None) -> Any:
         await self.session.before(query, timeout)
         if self.session.pipeline.has_prefix:  # or the data would have to be kept, to send again
@@ -229,6 +239,20 @@ async def close_unused_statements(conn: Connection) -> None:
 def execute_unchecked(conn: Connection, query: str, args: Sequence[Any]) -> Awaitable[Any]:
     """Run a statement of the pool's own, whose effect on the session is known."""
     return super(Connection, conn)._execute(query, args, 0, None)
+
+
+def execute_with(
+    conn: Connection, query: str, bind: Callable[..., Awaitable[Any]], record_class: type
+) -> Awaitable[Any]:
+    """Find or prepare a statement. Gives the result of `bind(statement, timeout)`, and that."""
+    return conn._do_execute(query, bind, None, record_class=record_class)
+
+
+async def columns(conn: Connection, statement: Statement) -> Sequence[asyncpg.Attribute]:
+    if forgotten := statement._init_types():
+        types, _ = await conn._introspect_types(forgotten, None)
+        conn.session.server.register_data_types(types)
+    return statement._get_attributes()
 
 
 def transaction(conn: Connection) -> object:

@@ -57,6 +57,8 @@ class Session(PostgresSession):
         self._record_class = self.protocol.get_record_class()
         self._cancel: asyncio.Task[None] | None = None
         self.init_texts = []
+        #: What the server said of types, kept once `PrivateStatements` has asyncpg forget them.
+        self.known_types: dict[frozenset[int], Any] | None = None
         #: Why resets and BEGINs are not pipelined, or None if they are.
         self.awaited_because: str | None = "the connection is not ready"
 

@@ -1,42 +1,29 @@
-"""Prepared statements that have a library's own codecs, which other borrowers never see.
+"""Statements that run with a library's own codecs, which other borrowers never see.
 
-asyncpg binds codecs into a statement when it is prepared, so they need to be in force only for
-that moment. The statements live in asyncpg's own cache, under a record class of their own, so
-whatever empties that cache (a schema change, DEALLOCATE ALL, a new codec) takes them too.
+The codecs are in force only during each call. asyncpg binds codecs into a statement when it is
+prepared, so these statements are cached apart from the rest, under a record class of their own.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import asyncpg
-from asyncpg import protocol
-from asyncpg.prepared_stmt import PreparedStatement
+from asyncpg.protocol import BUILTIN_TYPE_NAME_MAP
 
-_OIDS: Mapping[str, int] = protocol.BUILTIN_TYPE_NAME_MAP
-# The fields of an anonymous record are the one thing whose codecs are looked up row by row.
-_ANONYMOUS_RECORDS = ("record", "record[]")
-_COMPOSITE = b"c"
+from asyncpool.drivers.asyncpg import private
 
+if TYPE_CHECKING:
+    from asyncpg.cursor import Cursor
 
-@dataclass(slots=True)
-class _Described:
-    state: Any
-    attributes: Sequence[Any]
-    decodes_late: bool
+    from asyncpool.drivers.asyncpg.private import Connection, Statement
+    from asyncpool.drivers.asyncpg.session import Codecs
 
-
-@dataclass(slots=True)
-class _Memory:
-    """What is known about one physical connection."""
-
-    statements: dict[str, _Described] = field(default_factory=dict)
-    # Changing a codec makes asyncpg forget arrays, domains and ranges. This saves asking again.
-    types: dict[frozenset[int], list[Any]] = field(default_factory=dict)
+Columns = Sequence[asyncpg.Attribute]
 
 
 class PrivateStatements:
@@ -46,61 +33,65 @@ class PrivateStatements:
         #: For each built-in type, the keywords of `set_type_codec`.
         self.codecs: dict[str, Mapping[str, Any]] = {}
         self._record_class = type("Record", (asyncpg.Record,), {"__slots__": ()})
-        self._memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
+        self._columns: weakref.WeakKeyDictionary[Connection, dict[Statement, Columns]] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    async def prepare(self, handle: Any, sql: str) -> Statement:
-        """Find or prepare `sql` on a borrowed connection."""
-        conn = handle._use()
-        conn._check_open()
-        memory = self._memories.get(conn) or self._memories.setdefault(conn, _Memory())
-        state = conn._stmt_cache.get((sql, self._record_class, False))
-        described = memory.statements.get(sql)
-        if described is None or described.state is not state:
-            described = await handle._track(self._describe(conn, sql, memory))
-        prepared = handle._guard(PreparedStatement(conn, sql, described.state))
-        return Statement(self, handle, prepared, described)
+    async def execute(
+        self, conn: Connection, sql: str, args: Sequence[Any]
+    ) -> tuple[Columns, list[Any], bytes | None]:
+        """Run a statement, and return its columns, its rows and its status."""
+        session = conn.session
 
-    async def _describe(self, conn: Any, sql: str, memory: _Memory) -> _Described:
-        name = conn._get_unique_id("stmt") if conn._stmt_cache_enabled else ""
-        state = await conn._protocol.prepare(name, sql, None, record_class=self._record_class)
-        types: list[Any] = []
-        while True:
-            with self.in_force(conn):
-                conn.session.server.register_data_types(types)
-                missing = frozenset(state._init_types())
-                if not missing:
-                    state._init_codecs()
-                    attributes = state._get_attributes()
-                    break
-            if types:
-                raise asyncpg.InternalClientError(f"no codec for the types {sorted(missing)}")
-            types = await self._look_up(conn, missing, memory)
+        async def bind(statement: Statement, timeout: float | None) -> Any:
+            columns = await self._describe(conn, statement)
+            rows, status, _ = await session.protocol.bind_execute(
+                statement, args, "", 0, True, timeout
+            )
+            return columns, rows, status
 
-        decodes_late = any(column.type.name in _ANONYMOUS_RECORDS for column in attributes)
-        described = _Described(state, attributes, decodes_late)
-        if name:
-            conn._stmt_cache.put((sql, self._record_class, False), state)
-            if len(memory.statements) >= 2 * conn._stmt_cache.get_max_size():
-                known = memory.statements.items()
-                memory.statements = {text: old for text, old in known if not old.state.closed}
-            memory.statements[sql] = described
-        else:
-            state.mark_unprepared()
-        await conn._cleanup_stmts()
-        return described
+        run = functools.partial(private.execute_with, conn, sql, bind, self._record_class)
+        with self._in_force(conn):
+            result, _ = await session.run_cached(sql, self._record_class, (args,), None, run)
+        return result  # type: ignore[no-any-return]
 
-    async def _look_up(self, conn: Any, oids: frozenset[int], memory: _Memory) -> list[Any]:
-        types = memory.types.get(oids)
-        if types is None:
-            types, _ = await conn._introspect_types(oids, None)
-            if all(row["kind"] != _COMPOSITE for row in types):  # only those can be altered
-                memory.types[oids] = types
-        return types
+    async def executemany(self, conn: Connection, sql: str, rows: Sequence[Any]) -> None:
+        with self._in_force(conn):
+            await conn.fetchmany(sql, rows, record_class=self._record_class)
+
+    async def open_cursor(
+        self, conn: Connection, sql: str, args: Sequence[Any]
+    ) -> tuple[Columns, Cursor[Any]]:
+        await conn.session.before(sql, None)
+        with self._in_force(conn):
+            statement = await conn.prepare(sql)
+            return statement.get_attributes(), await statement.cursor(*args)
+
+    async def fetch(self, conn: Connection, cursor: Cursor[Any], count: int) -> list[Any]:
+        with self._in_force(conn):
+            _restore_types(conn)
+            return await cursor.fetch(count)
+
+    async def _describe(self, conn: Connection, statement: Statement) -> Columns:
+        """The statement's columns, which are slow to ask for."""
+        known = self._columns.get(conn) or {}
+        columns = known.get(statement)
+        if columns is None:
+            columns = await private.columns(conn, statement)
+            if statement.name:
+                known = {other: known[other] for other in known if not other.closed}
+                self._columns[conn] = known | {statement: columns}
+        for column in columns:
+            if column.type.name in ("record", "record[]"):
+                _restore_types(conn)
+        return columns
 
     @contextlib.contextmanager
-    def in_force(self, conn: Any) -> Iterator[None]:
+    def _in_force(self, conn: Connection) -> Iterator[None]:
         """Lay the library's codecs over those of `init`, but under any set during this lease."""
         session = conn.session
+        if session.known_types is None:
+            session.known_types = {}
         names = self.codecs.keys() - _built_in(session.codecs).keys()
         try:
             for name in names:
@@ -112,57 +103,13 @@ class PrivateStatements:
                 _install(session.server, name, baseline.get(name, {}))
 
 
-class Statement:
-    """As much of asyncpg's `PreparedStatement` as SQLAlchemy calls. It dies with the lease."""
-
-    __slots__ = ("_owner", "_handle", "_prepared", "_decodes_late", "_attributes")
-
-    def __init__(
-        self, owner: PrivateStatements, handle: Any, prepared: Any, described: _Described
-    ) -> None:
-        self._owner = owner
-        self._handle = handle
-        self._prepared = prepared
-        self._decodes_late = described.decodes_late
-        self._attributes = described.attributes
-
-    def get_attributes(self) -> Sequence[Any]:
-        return self._attributes
-
-    def fetch(self, *args: Any) -> Awaitable[Any]:
-        return self.run(self._prepared.fetch(*args))
-
-    def executemany(self, rows: Any) -> Awaitable[Any]:
-        return self.run(self._prepared.executemany(rows))
-
-    async def cursor(self, *args: Any) -> Cursor:
-        factory = self._prepared.cursor(*args)
-        return Cursor(self, await self.run(factory))
-
-    def get_statusmsg(self) -> Any:
-        return self._prepared.get_statusmsg()
-
-    def run(self, operation: Awaitable[Any]) -> Awaitable[Any]:
-        return self._with_codecs(operation) if self._decodes_late else operation
-
-    async def _with_codecs(self, operation: Awaitable[Any]) -> Any:
-        conn = self._handle._lease.conn
-        with contextlib.nullcontext() if conn is None else self._owner.in_force(conn):
-            return await operation
+def _restore_types(conn: Connection) -> None:
+    """An anonymous record's fields are decoded by whatever types asyncpg knows when rows come."""
+    for types, _ in (conn.session.known_types or {}).values():
+        conn.session.server.register_data_types(types)
 
 
-@dataclass(slots=True)
-class Cursor:
-    """A server-side cursor on a `Statement`."""
-
-    _statement: Statement
-    _cursor: Any
-
-    def fetch(self, count: int) -> Awaitable[Any]:
-        return self._statement.run(self._cursor.fetch(count))
-
-
-def _built_in(calls: Mapping[tuple[str, str], Any]) -> dict[str, Mapping[str, Any]]:
+def _built_in(calls: Codecs) -> dict[str, Mapping[str, Any]]:
     """The keywords of the recorded codec calls that were for built-in types."""
     return {
         name.lower(): call.keywords
@@ -173,7 +120,7 @@ def _built_in(calls: Mapping[tuple[str, str], Any]) -> dict[str, Mapping[str, An
 
 def _install(settings: Any, name: str, options: Mapping[str, Any]) -> None:
     """Repeat a codec call, less its last step, which is to empty the statement cache."""
-    subject = (_OIDS[name], name, "pg_catalog")
+    subject = (BUILTIN_TYPE_NAME_MAP[name], name, "pg_catalog")
     settings.remove_python_codec(*subject)
     if "encoder" in options:
         functions = (options["encoder"], options["decoder"])

@@ -2,105 +2,142 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-import asyncpg
 from sqlalchemy import URL
-from sqlalchemy.dialects.postgresql.asyncpg import AsyncAdapt_asyncpg_connection, PGDialect_asyncpg
+from sqlalchemy.dialects.postgresql import asyncpg as base
 
 from asyncpool import Lease, Pool
-from asyncpool.drivers.asyncpg.statements import PrivateStatements
+from asyncpool.drivers.asyncpg import AsyncpgConnector
+from asyncpool.drivers.asyncpg.statements import Columns, PrivateStatements
 from asyncpool.integrations.sqlalchemy.checkout import Checkout, LeasingDialect
 from asyncpool.integrations.sqlalchemy.private import schema_changed_at
 
 
 def engine_url(pool: Pool[Any]) -> URL:
     """Where the pool connects, for logs and traces. Of several hosts, this names the first."""
-    connector: Any = pool.connector
-    arguments = pool.config.connect_args
-    address = connector._factory.address(arguments if isinstance(arguments, Mapping) else {})
+    given = pool.config.connect_args
+    address = _connector(pool).address(given if isinstance(given, Mapping) else {})
     return URL.create("postgresql+asyncpool", **address)
 
 
+def _connector(pool: Pool[Any]) -> AsyncpgConnector:
+    assert isinstance(pool.connector, AsyncpgConnector)
+    return pool.connector
+
+
+class _Query(NamedTuple):
+    """SQLAlchemy's cursors pass this to `prepare` unread, in place of the SQL."""
+
+    sql: str
+    args: Sequence[Any]
+    is_streamed: bool
+
+
+@dataclass(slots=True)
+class _Result:
+    """What SQLAlchemy takes for a prepared statement. It has run already.
+
+    The driver may prepare a statement anew after a migration, so only then are its columns known.
+    """
+
+    _columns: Columns
+    _rows: Any  # a cursor, if they are streamed
+    _status: bytes | None = None
+
+    def get_attributes(self) -> Columns:
+        return self._columns
+
+    def get_statusmsg(self) -> str:
+        return (self._status or b"").decode()
+
+    async def fetch(self, *args: Any) -> Any:
+        return self._rows
+
+    cursor = fetch
+
+
+@dataclass(slots=True)
 class _Transaction:
     """The pool's own kind of transaction, whose BEGIN travels with the first statement."""
 
-    __slots__ = ("_lease", "_connector", "_mode")
-
-    def __init__(self, lease: Lease[Any], connector: Any, *mode: object) -> None:
-        self._lease = lease
-        self._connector = connector
-        self._mode = mode
+    _lease: Lease[Any]
+    _connector: AsyncpgConnector
+    _readonly: bool
+    _isolation: str | None
 
     async def start(self) -> None:
-        await self._lease.call(self._connector.begin, *self._mode)
+        await self._lease.call(self._connector.begin, self._readonly, self._isolation, None)
 
     async def commit(self) -> None:
-        conn = self._lease.conn
-        try:
-            await self._lease.call(self._connector.commit)
-        finally:
-            if conn is not None and conn is self._lease.conn:
-                conn._top_xact = None  # SQLAlchemy does not roll back a commit that failed
+        await self._lease.call(self._connector.commit)
 
     async def rollback(self) -> None:
         if self._lease.conn is not None:  # else the pool has taken it back, and rolled back
-            await self._lease.call(_roll_back)
+            await self._lease.call(self._connector.rollback_transaction)
 
 
-async def _roll_back(conn: Any) -> None:
-    conn._top_xact = None
-    await conn.execute("ROLLBACK")
-
-
+@dataclass(slots=True, eq=False, repr=False)
 class _DriverConnection:
     """What SQLAlchemy takes for an asyncpg connection: the handle, with the engine's statements."""
 
-    __slots__ = ("_dialect", "_lease", "_handle", "_connector")
-
-    def __init__(self, dialect: Dialect, lease: Lease[Any], handle: Any) -> None:
-        self._dialect = dialect
-        self._lease = lease
-        self._handle = handle
-        self._connector = dialect.source.connector
+    _dialect: Dialect
+    _lease: Lease[Any]
+    _connector: AsyncpgConnector
+    _handle: Any
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._handle, name)
 
-    def transaction(
-        self, *, isolation: str | None = None, readonly: bool = False, deferrable: bool = False
-    ) -> Any:
-        if deferrable or self._handle.is_in_transaction():
-            return self._handle.transaction(
-                isolation=isolation, readonly=readonly, deferrable=deferrable
-            )
-        return _Transaction(self._lease, self._connector, readonly, isolation, None)
+    def transaction(self, *, readonly: bool = False, isolation: Any = None, **mode: Any) -> Any:
+        if mode.get("deferrable") or self._handle.is_in_transaction():
+            return self._handle.transaction(readonly=readonly, isolation=isolation, **mode)
+        return _Transaction(self._lease, self._connector, readonly, isolation)
 
-    async def prepare(self, sql: str, *, name: None = None) -> Any:
+    async def prepare(self, query: _Query | str, **options: Any) -> Any:
+        if isinstance(query, str):  # not from a cursor
+            return await self._handle.prepare(query, **options)
+        statements = self._dialect.statements
+        if not query.is_streamed:
+            return _Result(*await self._run(statements.execute, query.sql, query.args))
+        columns, cursor = await self._run(statements.open_cursor, query.sql, query.args)
+        stream = SimpleNamespace(fetch=lambda count: self._run(statements.fetch, cursor, count))
+        return _Result(columns, stream)
+
+    async def executemany(self, sql: str, rows: Sequence[Any]) -> None:
+        await self._run(self._dialect.statements.executemany, sql, rows)
+
+    async def _run(self, operation: Callable[..., Awaitable[Any]], *args: Any) -> Any:
         dialect = self._dialect
         if dialect.schema_loaded_at != (changed_at := schema_changed_at(dialect)):
             await self._handle.reload_schema_state()  # on every connection of the pool
             dialect.schema_loaded_at = changed_at
-        return await dialect.statements.prepare(self._handle, sql)
-
-    async def executemany(self, sql: str, rows: Sequence[Any]) -> None:
-        try:
-            await (await self.prepare(sql)).executemany(rows)
-        except asyncpg.InvalidCachedStatementError:
-            if self._handle.is_in_transaction():
-                raise
-            # Nothing has run, so try again as asyncpg's own executemany does.
-            await self._handle.reload_schema_state()
-            await (await self.prepare(sql)).executemany(rows)
+        return await self._lease.call(self._connector.run, operation, *args)
 
 
-class _Connection(Checkout, AsyncAdapt_asyncpg_connection):
-    pass
+class _Cursor(base.AsyncAdapt_asyncpg_cursor):
+    __slots__ = ()
+
+    def execute(self, operation: str, parameters: Any = None) -> None:
+        super().execute(_Query(operation, parameters or (), False))
 
 
-class Dialect(LeasingDialect, PGDialect_asyncpg):
+class _StreamingCursor(base.AsyncAdapt_asyncpg_ss_cursor):
+    __slots__ = ()
+
+    def execute(self, operation: str, parameters: Any = None) -> None:
+        super().execute(_Query(operation, parameters or (), True))
+
+
+class _Connection(Checkout, base.AsyncAdapt_asyncpg_connection):
+    def cursor(self, server_side: bool = False) -> Any:
+        return _StreamingCursor(self) if server_side else _Cursor(self)
+
+
+class Dialect(LeasingDialect, base.PGDialect_asyncpg):
     """Keeps what SQLAlchemy would keep for each connection, as those now last one checkout."""
 
     supports_statement_cache = True
@@ -111,7 +148,7 @@ class Dialect(LeasingDialect, PGDialect_asyncpg):
         self.schema_loaded_at = schema_changed_at(self)
 
     def wrap(self, lease: Lease[Any], handle: Any) -> Checkout:
-        driver = _DriverConnection(self, lease, handle)
+        driver = _DriverConnection(self, lease, _connector(self.source), handle)
         return _Connection(self.dbapi, driver, prepared_statement_cache_size=0)
 
     def on_connect(self) -> Callable[[Any], None]:
