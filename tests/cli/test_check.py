@@ -83,6 +83,26 @@ async def test_behind_pgbouncer(pgbouncer_url):
     assert report["TLS"] == "off (behind PgBouncer)"
 
 
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+async def test_a_pooler_that_was_not_announced_is_reported(pgbouncer_url, driver):
+    report = await check(on_driver(pgbouncer_url, driver), 30)
+    assert report["pooler"] == "yes, in transaction mode; pass pgbouncer=True"
+    assert report["reset"].startswith("rollback only")
+    assert report["TLS"] == "off (behind the pooler)"
+
+
+async def test_why_the_reset_is_not_pipelined_is_reported(postgres):
+    report = await check(f"host=127.0.0.1 port={postgres.port} user=postgres pipelining=off", 30)
+    assert re.match("awaited: .*pipelining", report["reset"])
+
+
+def test_each_host_that_fails_is_named():
+    first, second = free_port(), free_port()
+    done = run("check", f"host=127.0.0.1,127.0.0.1 port={first},{second} password={SECRET}")
+    assert done.returncode == 1
+    assert re.search(rf"\n  127.0.0.1:{first}: .*\n  127.0.0.1:{second}: ", done.stderr)
+
+
 async def test_mariadb(mariadb):
     assert (await check(mariadb.url, 30))["server"].endswith("primary")
     with MariaDB(wait_timeout=90, read_only=1, max_connections=33) as server:
@@ -132,6 +152,7 @@ def test_a_silent_server_is_given_up_on(postgres, relay):
         (["check", f"oracle://app:{SECRET}@127.0.0.1"], "no driver for oracle://"),
         ([f"postgresql://app:{SECRET}@127.0.0.1"], "invalid choice"),
         (["check", "host=127.0.0.1", f"password={SECRET}"], "unrecognized arguments"),
+        (["check", f"mysql://127.0.0.1:1/db?user=app;password={SECRET}"], "separators"),
         (["check", "--timeout", f"postgresql://app:{SECRET}@127.0.0.1"], "--timeout: invalid"),
     ],
 )

@@ -15,7 +15,13 @@ import asyncpg
 
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.postgres import libpq
-from asyncpool.drivers.postgres.hosts import Failure, HostSelector, Server, list_servers
+from asyncpool.drivers.postgres.hosts import (
+    Failure,
+    HostSelector,
+    Server,
+    count_hosts,
+    list_servers,
+)
 from asyncpool.drivers.postgres.parameters import (
     SSL_MODES,
     ConnectionString,
@@ -94,7 +100,7 @@ class ConnectionFactory:
 
     def host_count(self, arguments: Mapping[str, Any]) -> int:
         """How many hosts the connection string and `arguments` name."""
-        return len(list_servers(self._merge(arguments)[0]))
+        return count_hosts(self._merge(arguments)[0])
 
     def address(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The first host with its port, the user and the database, for logs and traces."""
@@ -151,7 +157,8 @@ class ConnectionFactory:
         return await self._open(keywords, arguments | {k: v for k, v in place.items() if v})
 
     async def _open(self, keywords: Mapping[str, str], arguments: dict[str, Any]) -> Connection:
-        conn: Connection = await (self._connect or asyncpg.connect)(**arguments, timeout=None)
+        connect: Callable[..., Awaitable[Connection]] = self._connect or asyncpg.connect
+        conn = await connect(**arguments, timeout=None)
         try:
             if sock := conn._transport.get_extra_info("socket"):  # type: ignore[attr-defined]
                 keep_alive(sock, keywords)
@@ -225,9 +232,9 @@ def _tls_arguments(keywords: Mapping[str, str], given: object) -> dict[str, Any]
     mode = keywords.get("sslmode") if given is None else given
     if keywords.get("channel_binding") == "require":
         # asyncpg has none. Its purpose is to authenticate the server, and a certificate does too.
-        is_unverified = given not in (None, True) and not getattr(given, "check_hostname", False)
+        verifies = given is None or given is True or getattr(given, "check_hostname", False)
         uses_tcp = all(s.address or s.host[:1] not in "/@" for s in list_servers(keywords))
-        if mode == "disable" or is_unverified or not uses_tcp:
+        if mode == "disable" or not verifies or not uses_tcp:
             raise ConfigError(
                 "On asyncpg, channel_binding=require needs TLS with a check of the host name, "
                 "which a Unix socket, sslmode=disable or the ssl in connect_args rules out."
@@ -250,9 +257,8 @@ def _server_settings(keywords: Mapping[str, str]) -> dict[str, str]:
     settings = {name: value for name, value in keywords.items() if name not in _CLIENT_KEYWORDS}
     if name := keywords.get("fallback_application_name"):
         settings.setdefault("application_name", name)
-    if settings.get("client_encoding") in ("auto", ""):
-        del settings["client_encoding"]
-    return settings
+    unset = {("client_encoding", "auto"), ("client_encoding", ""), ("options", "")}
+    return dict(item for item in settings.items() if item not in unset)
 
 
 def _classify(error: BaseException) -> Failure:

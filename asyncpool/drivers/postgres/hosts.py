@@ -45,6 +45,11 @@ class Failure(IntEnum):
     REFUSED = auto()  # it would not let this client log in
 
 
+def count_hosts(keywords: Mapping[str, str]) -> int:
+    """How many hosts are listed, before defaults are filled in and names are looked up."""
+    return (keywords.get("host") or keywords.get("hostaddr", "")).count(",") + 1
+
+
 def list_servers(keywords: Mapping[str, str]) -> list[Server]:
     """Pair up libpq's lists `host`, `hostaddr` and `port`."""
     addresses = keywords.get("hostaddr", "").replace(" ", "").split(",")

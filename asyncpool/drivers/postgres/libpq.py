@@ -29,13 +29,14 @@ KEYWORDS = (*_VARIABLES, *_WITHOUT_VARIABLE.split())
 
 def defaults(keywords: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
     """Give each default's name, value and source. Of two for one name, the first counts."""
-    if service := keywords.get("service", os.getenv("PGSERVICE")):
+    present = {name: os.environ[name] for name in os.environ if name.startswith("PG")}
+    if service := keywords.get("service", present.get("PGSERVICE")):
         yield from _service_entries(service, keywords.get("servicefile"))
     for name, variable in (_VARIABLES | _SETTING_VARIABLES).items():
-        value = os.getenv(variable)
+        value = present.get(variable)
         if value and not (name in _SETTING_VARIABLES and value.lower() == "default"):
             yield name, value, variable
-    if os.getenv("PGREQUIRESSL", "").startswith("1"):
+    if present.get("PGREQUIRESSL", "").startswith("1"):
         yield "sslmode", "require", "PGREQUIRESSL"
 
 

@@ -11,7 +11,12 @@ import psycopg
 from psycopg import pq
 
 from asyncpool.base.errors import ConfigError
-from asyncpool.drivers.postgres.hosts import Failure, HostSelector, Server, list_servers
+from asyncpool.drivers.postgres.hosts import (
+    Failure,
+    HostSelector,
+    Server,
+    count_hosts,
+)
 from asyncpool.drivers.postgres.parameters import ConnectionString, keep_alive, with_defaults
 
 Connection = psycopg.AsyncConnection[Any]
@@ -36,7 +41,7 @@ class ConnectionFactory:
 
     def host_count(self, arguments: Mapping[str, Any]) -> int:
         """How many hosts the connection string and `arguments` name."""
-        return len(list_servers(self._merge(arguments)[0]))
+        return count_hosts(self._merge(arguments)[0])
 
     async def connect(self, arguments: Mapping[str, Any], timeout: float | None) -> Connection:
         """Connect, allowing each host `timeout` seconds. `arguments` override the string."""

@@ -152,6 +152,7 @@ HERE = "host=127.0.0.1 port={port} user=postgres "
         (HERE + "sslmode=disable", {"PGSSLMODE": "require"}, True),
         ("user=postgres", {"PGHOSTADDR": "127.0.0.1", "PGPORT": "{port}"}, True),
         ("user=postgres port={down},{port}", {"PGHOST": "127.0.0.1,127.0.0.1"}, True),
+        ("user=postgres port={down},{port}", {"PGHOSTADDR": "127.0.0.1,127.0.0.1"}, True),
         ("user=postgres hostaddr=127.0.0.1,127.0.0.1 port={down},{port}", {}, True),
         (HERE + "service=unknown", {}, False),
         (HERE, {"PGSERVICE": "unknown"}, False),
@@ -230,6 +231,18 @@ async def test_hostaddr_leaves_the_name_for_the_certificate(client, secure, name
     assert libpq_session(text + "db.test") is None
     with pytest.raises(FAILURES, match=r"db\.test"):
         await client.ask(text + "db.test", SESSION)
+
+
+async def test_a_client_certificate_beside_the_systems_roots(ask, secure, monkeypatch, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(secure.folder / "clients.pem")
+    secure.configure(ssl_ca_file=secure.folder / "clients.pem")
+    certificate = authority.issue_cert("client.test", common_name="me")
+    certificate.private_key_and_cert_chain_pem.write_to_path(tmp_path / "me.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(secure.authority))
+    monkeypatch.setenv("PGSSLCERT", str(tmp_path / "me.pem"))
+    subject = "select client_dn from pg_stat_ssl where pid = pg_backend_pid()"
+    assert "CN=me" in await ask(f"{secure.url}?sslrootcert=system", subject)
 
 
 @pytest.mark.parametrize("more", ["", "&ssl_min_protocol_version=TLSv1.3"])
