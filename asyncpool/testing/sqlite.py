@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import sqlite3
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from asyncpool import Config, Connector, Pool, PoolError
 from asyncpool.drivers.aiosqlite import AiosqliteConnector
@@ -31,10 +30,4 @@ async def isolated_connector(pool: Pool[Any]) -> AsyncIterator[tuple[Connector[A
             with closing(sqlite3.connect(path, check_same_thread=False)) as target:
                 await conn.backup(target)
 
-        own: Any = pool.connector
-        connector = copy.copy(own)  # which keeps what a subclass adds
-        AiosqliteConnector.__init__(
-            connector, path.as_uri() + "?mode=ro" * own.database.url.read_only
-        )
-        connector._arguments = own._arguments
-        yield connector, pool.config
+        yield cast(AiosqliteConnector, pool.connector).for_copy(path), pool.config

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import sqlite3
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from aiosqlite import Connection
 
@@ -18,7 +20,6 @@ from asyncpool.drivers.aiosqlite import pragmas
 from asyncpool.drivers.aiosqlite.connect import check_arguments, connect, parse_argument
 from asyncpool.drivers.aiosqlite.connection import runner_of
 from asyncpool.drivers.aiosqlite.database import Database
-from asyncpool.drivers.aiosqlite.file import FileChanged
 from asyncpool.drivers.aiosqlite.handle import PROXIES, ConnectionReleased, restore_attributes
 from asyncpool.drivers.aiosqlite.runner import Peers, Runner, SelfDeadlock
 from asyncpool.drivers.aiosqlite.statements import error_code
@@ -63,6 +64,13 @@ class AiosqliteConnector(SqlConnector[Connection]):
         # Whether each statement that the `fetch` family has seen lately writes.
         self._writes: dict[str, bool] = {}
         self.write_lock = _WriteLock(self._writes)
+
+    def for_copy(self, path: Path) -> Self:
+        """A connector like this one, for a copy of its database."""
+        other = copy.copy(self)  # which keeps what a subclass adds
+        AiosqliteConnector.__init__(other, path.as_uri() + "?mode=ro" * self.database.url.read_only)
+        other._arguments = self._arguments
+        return other
 
     def configure(self, config: Config) -> None:
         if config.pgbouncer:
@@ -115,15 +123,15 @@ class AiosqliteConnector(SqlConnector[Connection]):
             await _run_and_commit(runner, sql, (), None, writes=True)
 
     def needs_ping(self, conn: Connection) -> bool:
+        return self.is_closed(conn)
+
+    def is_closed(self, conn: Connection) -> bool:
         runner = runner_of(conn)
         return runner.worker.is_stopped or runner.statements.file.has_changed()
 
-    def is_closed(self, conn: Connection) -> bool:
-        return runner_of(conn).worker.is_stopped
-
     def classify(self, conn: Connection, error: BaseException) -> Fault:
-        is_broken = isinstance(error, FileChanged) or error_code(error) & 0xFF in _BROKEN
-        return Fault.DEAD if is_broken or self.is_closed(conn) else Fault.NONE
+        is_broken = error_code(error) & 0xFF in _BROKEN or self.is_closed(conn)
+        return Fault.DEAD if is_broken else Fault.NONE
 
     def try_reset(self, conn: Connection, whole_session: bool) -> bool:
         runner = runner_of(conn)

@@ -18,10 +18,6 @@ _CHECKPOINT_TRY = 0.02
 _LOOK_EVERY = 0.05
 
 
-class FileChanged(sqlite3.OperationalError):
-    """What the connection has open is no longer the database at its path."""
-
-
 class OpenFile:
     """SQLite goes on with a file that was deleted or replaced, and its commits are then lost."""
 
@@ -65,10 +61,10 @@ class OpenFile:
         return self.has_changed()
 
     def check(self) -> None:
-        """Raise `FileChanged` if that is so."""
+        """Raise if the file has changed."""
         if self.has_changed():
             what = "has changed" if self.is_immutable else "was deleted or replaced"
-            raise FileChanged(f"{self._path} {what} since this connection opened it")
+            raise sqlite3.OperationalError(f"{self._path} {what} since this connection opened it")
 
     def remove_stale_wal(self) -> None:
         """Remove the WAL of a file that has gone, or SQLite would apply it to the next one.

@@ -63,6 +63,13 @@ async def test_two_pools_both_move_to_the_backup(open_pool, path, backup):
     assert read(path) == [(3,)]
 
 
+async def test_an_idle_pool_clears_the_way_for_other_readers(pool, path, backup):
+    await pool.execute(BUMP)
+    os.replace(backup, path)
+    await eventually(lambda: any(pool.stats().closes.values()))
+    assert read(path) == [(0,)]
+
+
 async def test_a_busy_pool_notices_too(open_pool, path, backup):
     pool = await open_pool(validate_after=None)
     await pool.execute(BUMP)
