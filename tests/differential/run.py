@@ -273,6 +273,7 @@ class BareRun(Run):
     async def call(self, conn, call, endless=False):
         if conn is None:
             async with self.borrow(Shortcut(call)) as conn:
+                await self.driver.start_shortcut(conn, call)
                 result = await self.call(conn, call, endless)
                 await self.driver.commit(conn)
                 return result

@@ -31,13 +31,16 @@ class Aiosqlite(Driver):
         await conn.create_function("stall", 0, database.stall)
         await super().init(conn, database, statements)
 
+    def create_pool(self, url, **options):
+        return super().create_pool(url, settings={"synchronous": "off"}, **options)
+
     async def connect(self, url):
         conn = await aiosqlite.connect(url.removeprefix("sqlite:///"))
         await self.configure(conn)
         return conn
 
     async def configure(self, conn):
-        await conn.executescript("pragma foreign_keys = on")
+        await conn.executescript("pragma foreign_keys = on; pragma synchronous = off")
         # Reading the schema later would be a transaction, whose end resets defer_foreign_keys.
         await conn.execute_fetchall("select 1 from sqlite_master")
 

@@ -73,6 +73,9 @@ class Driver:
         yield
         await self.commit(conn)
 
+    async def start_shortcut(self, conn, call):
+        pass
+
     async def interrupt(self, conn, database):
         await database.interrupt()
 

@@ -45,6 +45,9 @@ class Psycopg(Driver):
         for setting in (lease.settings or {}).items():
             await conn.execute("select set_config(%s, %s, true)", setting)
 
+    async def start_shortcut(self, conn, call):
+        await conn.set_autocommit(not call.action.startswith("executemany"))
+
     async def status(self, conn, database, before, failed):
         if conn.info.transaction_status == TransactionStatus.IDLE:
             return Status.IDLE

@@ -58,7 +58,7 @@ class SQLAlchemy(Driver):
         await self.inner.init(conn, database, statements)
 
     def create_pool(self, url, **options):
-        pool = super().create_pool(url, **options)
+        pool = self.inner.create_pool(url, **options)
         self._engine = integration.create_async_engine(pool)
         return pool
 
