@@ -8,12 +8,13 @@ import functools
 import os
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlencode
 
 import asyncpg
 
 from asyncpool.base.errors import ConfigError
+from asyncpool.drivers.asyncpg import private
 from asyncpool.drivers.postgres import libpq
 from asyncpool.drivers.postgres.hosts import (
     Failure,
@@ -30,7 +31,7 @@ from asyncpool.drivers.postgres.parameters import (
 )
 
 if TYPE_CHECKING:
-    Connection = asyncpg.Connection[asyncpg.Record]
+    from asyncpool.drivers.asyncpg.private import PlainConnection
 
 # Keywords that asyncpg takes as arguments, with their types, and those it takes only in a DSN.
 _ARGUMENTS: dict[str, Callable[[str], object]] = {
@@ -56,27 +57,27 @@ _UNSUPPORTED = {
 _CLIENT_KEYWORDS = {*libpq.KEYWORDS, *_ARGUMENTS, *_UNSUPPORTED, "prepare_threshold", "servicefile"}
 _CLIENT_KEYWORDS -= {"application_name", "client_encoding", "options"}
 # What a session can set, apart from the families below and extensions' dotted names.
-_SERVER_SETTINGS = """application_name array_nulls backend_flush_after backslash_quote
-    bytea_output check_function_bodies client_connection_check_interval client_encoding
-    client_min_messages commit_delay commit_siblings compute_query_id constraint_exclusion
-    cpu_index_tuple_cost cpu_operator_cost cpu_tuple_cost createrole_self_grant
-    cursor_tuple_fraction datestyle deadlock_timeout default_statistics_target
-    default_table_access_method default_tablespace default_text_search_config
-    default_toast_compression default_transaction_deferrable default_transaction_isolation
-    default_transaction_read_only effective_cache_size effective_io_concurrency
-    escape_string_warning exit_on_error extra_float_digits force_parallel_mode from_collapse_limit
-    gin_fuzzy_search_limit gin_pending_list_limit hash_mem_multiplier icu_validation_level
-    idle_in_transaction_session_timeout idle_session_timeout intervalstyle io_combine_limit
-    join_collapse_limit lc_messages lc_monetary lc_numeric lc_time lo_compat_privileges
-    local_preload_libraries lock_timeout logical_decoding_work_mem maintenance_io_concurrency
-    maintenance_work_mem max_stack_depth options password_encryption plan_cache_mode
+_SERVER_SETTINGS = """application_name array_nulls backend_flush_after backslash_quote bytea_output
+    check_function_bodies client_connection_check_interval client_encoding client_min_messages
+    commit_delay commit_siblings compute_query_id constraint_exclusion cpu_index_tuple_cost
+    cpu_operator_cost cpu_tuple_cost createrole_self_grant cursor_tuple_fraction datestyle
+    deadlock_timeout default_statistics_target default_table_access_method default_tablespace
+    default_text_search_config default_toast_compression default_transaction_deferrable
+    default_transaction_isolation default_transaction_read_only effective_cache_size
+    effective_io_concurrency escape_string_warning exit_on_error extra_float_digits file_copy_method
+    force_parallel_mode from_collapse_limit gin_fuzzy_search_limit gin_pending_list_limit
+    hash_mem_multiplier icu_validation_level idle_in_transaction_session_timeout
+    idle_session_timeout intervalstyle io_combine_limit join_collapse_limit lc_messages lc_monetary
+    lc_numeric lc_time lo_compat_privileges local_preload_libraries lock_timeout
+    logical_decoding_work_mem maintenance_io_concurrency maintenance_work_mem max_stack_depth
+    md5_password_warnings operator_precedence_warning options password_encryption plan_cache_mode
     quote_all_identifiers random_page_cost recursive_worktable_factor
-    restrict_nonsystem_relation_kind role row_security
-    scram_iterations search_path seq_page_cost session_preload_libraries session_replication_role
-    standard_conforming_strings statement_timeout stats_fetch_consistency synchronize_seqscans
-    synchronous_commit tcp_keepalives_count tcp_keepalives_idle tcp_keepalives_interval
-    temp_buffers temp_file_limit temp_tablespaces timezone timezone_abbreviations
-    transaction_timeout transform_null_equals work_mem xmlbinary xmloption""".split()  # noqa: SIM905
+    restrict_nonsystem_relation_kind role row_security scram_iterations search_path seq_page_cost
+    session_preload_libraries session_replication_role standard_conforming_strings statement_timeout
+    stats_fetch_consistency synchronize_seqscans synchronous_commit tcp_keepalives_count
+    tcp_keepalives_idle tcp_keepalives_interval temp_buffers temp_file_limit temp_tablespaces
+    timezone timezone_abbreviations transaction_timeout transform_null_equals work_mem xmlbinary
+    xmloption""".split()  # noqa: SIM905
 _SETTING_FAMILIES = (
     r"\w+(\.[\w$]+)+|(jit|geqo)(_\w+)?"
     r"|(debug|enable|log|(max_|min_)?parallel|trace|track|vacuum|wal)_\w+"
@@ -87,7 +88,7 @@ class ConnectionFactory:
     """Opens asyncpg connections for one connection string, which is checked here."""
 
     def __init__(
-        self, url: object, *, connect: Callable[..., Awaitable[Connection]] | None = None
+        self, url: object, *, connect: Callable[..., Awaitable[PlainConnection]] | None = None
     ) -> None:
         parsed = _parse(url)
         self._keywords = parsed.keywords
@@ -115,7 +116,7 @@ class ConnectionFactory:
             "database": rest.get("database", keywords.get("dbname")),
         }
 
-    async def connect(self, arguments: Mapping[str, Any], timeout: float | None) -> Connection:
+    async def connect(self, arguments: Mapping[str, Any], timeout: float | None) -> PlainConnection:
         """Connect, allowing each host `timeout` seconds. `arguments` override the string."""
         if self._connect is not None and not self._keywords:
             # The function finds the server itself, and PGHOST must not overrule it.
@@ -147,7 +148,7 @@ class ConnectionFactory:
 
     async def _connect_to(
         self, keywords: Mapping[str, str], arguments: dict[str, Any], server: Server
-    ) -> Connection:
+    ) -> PlainConnection:
         place = {
             "host": server.host or server.address,
             "port": (server.port != 5432 or "port" in keywords) and server.port,
@@ -156,11 +157,14 @@ class ConnectionFactory:
         }
         return await self._open(keywords, arguments | {k: v for k, v in place.items() if v})
 
-    async def _open(self, keywords: Mapping[str, str], arguments: dict[str, Any]) -> Connection:
-        connect: Callable[..., Awaitable[Connection]] = self._connect or asyncpg.connect
+    async def _open(
+        self, keywords: Mapping[str, str], arguments: dict[str, Any]
+    ) -> PlainConnection:
+        connect: Callable[..., Awaitable[PlainConnection]] = self._connect or asyncpg.connect
         conn = await connect(**arguments, timeout=None)
         try:
-            if sock := conn._transport.get_extra_info("socket"):  # type: ignore[attr-defined]
+            _, transport = private.parts(cast(private.Connection, conn))
+            if sock := transport.get_extra_info("socket"):
                 keep_alive(sock, keywords)
         except BaseException:
             conn.terminate()
@@ -273,5 +277,5 @@ def _classify(error: BaseException) -> Failure:
     return Failure.UNREACHABLE if isinstance(error, OSError) else Failure.REFUSED
 
 
-def _terminate(conn: Connection) -> None:
+def _terminate(conn: PlainConnection) -> None:
     conn.terminate()

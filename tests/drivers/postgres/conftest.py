@@ -18,7 +18,7 @@ def no_ambient_configuration(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def primary():
-    with Postgres() as server:
+    with Postgres(password_encryption="scram-sha-256") as server:
         server.password = "Zq@/#?&%é 7931"
         server.create_role("app", server.password)
         yield server
