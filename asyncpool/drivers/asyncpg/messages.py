@@ -12,6 +12,8 @@ from asyncpool.drivers.postgres.plans import DISCARD_PLANS, TEMP_QUERY
 #: How a guard's error starts. A guard fails on purpose, by reading a setting of this name.
 GUARD_MESSAGE = "asyncpool will repeat this reset, as "
 RAN_PREPARE = "a function ran PREPARE"
+RAN_PLPGSQL = "the session has begun to run functions"
+_HAS_RUN_PLPGSQL = "pg_catalog.current_setting('plpgsql.variable_conflict', true) IS NOT NULL"
 _PREPARED_QUERY = f"SELECT '{RAN_PREPARE}' FROM pg_catalog.pg_prepared_statement() WHERE from_sql"
 _find_fatal_error = re.compile(rb"E\0\0..(S[^\0]+\0V(?:FATAL|PANIC)\0.*)\0\0\Z", re.S).search
 
@@ -45,25 +47,35 @@ def statement(sql: str, arguments: Sequence[bytes] = ()) -> bytes:
 
 
 class Reset:
-    """The forms of one reset, each as a list of its statements' messages."""
+    """The forms of one reset, each as a list of its statements' messages.
+
+    The guards make a reset a third slower, and only a function can give them cause. So a session
+    does without them while it runs statements that it has run before, and has run no PL/pgSQL.
+    """
 
     def __init__(self, statements: Sequence[str], missed_query: str, prepares: bool) -> None:
         """`prepares` says whether it may keep named statements on the server."""
-        reset_all, *rest = statements
+        reset_all, *rest, select = statements
         guard, prepared_guard = _guard(missed_query), _guard(_PREPARED_QUERY)
-        usual = (BEGIN_RESET, guard, reset_all, prepared_guard, *rest, "COMMIT")
-        names = {sql: b"asyncpool_%d" % n for n, sql in enumerate(usual) if prepares}
+        failure = f"CASE WHEN {_HAS_RUN_PLPGSQL} THEN '{GUARD_MESSAGE}{RAN_PLPGSQL}' END"
+        failing = f"{select} OR pg_catalog.current_setting({failure}) IS NOT NULL"
+        telling = f"{select} OR {_HAS_RUN_PLPGSQL}"  # gives a row with no columns
+        usual = (BEGIN_RESET, reset_all, *rest, failing, "COMMIT")
+        named = (*usual, guard, prepared_guard, telling) if prepares else ()
+        names = {sql: b"asyncpool_%d" % n for n, sql in enumerate(named)}
 
         def messages(*sqls: str) -> list[bytes]:
             return [_execute(names[sql]) if sql in names else statement(sql) for sql in sqls]
 
+        checked = (*rest, prepared_guard, telling)
+        discarding = (*checked, TEMP_QUERY, DISCARD_PLANS)
         self.usual = messages(*usual)
-        self.discarding = messages(BEGIN_RESET, *usual[2:-1], TEMP_QUERY, DISCARD_PLANS, "COMMIT")
+        self.guarded = messages(BEGIN_RESET, guard, reset_all, *checked, "COMMIT")
+        self.discarding = messages(BEGIN_RESET, reset_all, *discarding, "COMMIT")
         # This form depends on nothing that a borrower can break, and prepares the others.
         start = (BEGIN_RESET, reset_all, "SET LOCAL statement_timeout = 0")
-        self.fresh = [*map(statement, (*start, *rest, prepared_guard, TEMP_QUERY, DISCARD_PLANS))]
-        parses = [_parse(name, sql) for sql, name in names.items()]
-        self.fresh.append(b"".join(parses) + statement("COMMIT"))
+        parses = b"".join(_parse(name, sql) for sql, name in names.items())
+        self.fresh = [*map(statement, (*start, *discarding)), parses + statement("COMMIT")]
 
 
 #: Sessions that are alike share one.

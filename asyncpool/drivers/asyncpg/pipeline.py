@@ -39,9 +39,6 @@ _IDLE, _FAILED = _READY + b"I", _READY + b"E"
 _LONGEST_ERROR = 1024
 _BEGIN, _ROLLBACK = statement("BEGIN"), statement("ROLLBACK")
 
-# By the number of statements: the last replies that held nothing else, to skip the next at once.
-_usual_replies: dict[int, bytes] = {}
-
 
 @functools.lru_cache(maxsize=8)
 def _read_buffer(thread: int) -> memoryview:
@@ -55,27 +52,13 @@ class Owner(Protocol):
     @property
     def is_cancelling(self) -> bool: ...
     def on_report(self) -> None: ...
-    def on_temp_schema(self) -> None: ...
-    def on_failed_reset(self, guard_reason: str | None) -> None: ...
+    def on_finding(self, reason: str) -> None: ...
+    def clear_statement_cache(self) -> None: ...
     def on_connection_lost(self) -> None: ...
 
 
 class Pipeline(asyncio.BufferedProtocol):
     """To asyncpg a transport, and to the transport a protocol."""
-
-    __slots__ = (
-        *("_protocol", "_transport", "_owner", "_buffer", "_tail", "captured", "reset"),
-        *("_due", "opening", "is_unreported", "_resets_deferred", "_timer"),
-        *(
-            "_owed",
-            "is_holding",
-            "_sent_reset",
-            "_sent_opening",
-            "_behind",
-            "_failures",
-            "_partial",
-        ),
-    )
 
     def __init__(
         self, protocol: DriverProtocol, transport: asyncio.Transport, owner: Owner
@@ -106,6 +89,8 @@ class Pipeline(asyncio.BufferedProtocol):
         self._behind: list[bytes] = []  # all that asyncpg has written since
         self._failures = 0
         self._partial = b""  # the start of a frame
+        # By the number of statements: the last replies that held nothing else, to skip at once.
+        self._usual_replies: dict[int, bytes] = {}
 
         # asyncpg has no setter for its transport. connection_made stores it, then asks it a
         # question, then starts the handshake: `get_extra_info` stops it halfway.
@@ -139,8 +124,10 @@ class Pipeline(asyncio.BufferedProtocol):
     def defer_reset(self, form: Sequence[bytes]) -> None:
         """Reset the session before it does anything else. It must be idle."""
         self._resets_deferred += not self._due
-        if not self._due or self._due is self.reset.usual:  # the other forms do more
-            self._due = form
+        if self._due is not self.reset.discarding and (
+            form is not self.reset.usual or not self._due
+        ):
+            self._due = form  # unless one that does more is due
         self.is_unreported = True
         if self._timer is None:
             self._flush_later()
@@ -218,7 +205,7 @@ class Pipeline(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         data = self._buffer[:nbytes].tobytes()
         if self._owed and not (self.is_holding or self._partial):
-            usual = _usual_replies.get(self._owed)
+            usual = self._usual_replies.get(self._owed)
             if usual is not None and data.startswith(usual):
                 data, self._owed = data[len(usual) :], 0
                 self._behind, self._failures = [], 0
@@ -266,15 +253,15 @@ class Pipeline(asyncio.BufferedProtocol):
                 self._partial = data[at:]
                 return for_asyncpg
             kind, start, at = data[at : at + 1], at, end
-            is_usual &= kind in b"123C"
+            is_usual &= kind in b"123CD"
             if kind in b"SA" or not (self._owed or self.is_holding):
                 for_asyncpg += data[start:end]  # ParameterStatus and notifications are asyncpg's
             elif kind == b"C":
                 self._owed -= 1
                 if is_usual and not self._owed:
-                    _usual_replies[owed] = data[:end]
+                    self._usual_replies[owed] = data[:end]
             elif kind == b"D":
-                self._owner.on_temp_schema()  # nothing else in a prefix gives a row
+                self._owner.on_finding(data[start + 11 : end].decode() or messages.RAN_PLPGSQL)
             elif kind == b"E":
                 for_asyncpg += self._on_error(data[start:end])
             elif kind == b"Z" and not self._owed:
@@ -314,7 +301,9 @@ class Pipeline(asyncio.BufferedProtocol):
         # A guard has failed, or a function has dropped the reset's statements.
         _, _, rest = error.partition(messages.GUARD_MESSAGE.encode())
         reason = rest.partition(b'"')[0].partition(b"\0")[0].decode(errors="replace")
-        self._owner.on_failed_reset(reason or None)
+        self._owner.clear_statement_cache()
+        if reason:
+            self._owner.on_finding(reason)
         again = list(self.reset.fresh if self._sent_reset else ())
         if reason.startswith(messages.RAN_PREPARE):
             again.insert(1, statement("DEALLOCATE ALL"))

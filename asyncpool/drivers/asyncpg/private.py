@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         _transport: asyncio.Transport
         _loop: asyncio.AbstractEventLoop
         _config: Any
+        _stmt_exclusive_section: Any
         _aborted: bool
         _top_xact: object
         _stmt_cache: StatementCache
@@ -57,7 +58,7 @@ _NAMES = {
         _source_traceback _listeners _log_listeners _termination_listeners _query_loggers
         _check_open _maybe_gc_stmt _cleanup_stmts _cancel_current_command _get_statement _execute
         _executemany _do_execute _copy_in _copy_out _unwrap _drop_global_statement_cache
-        _drop_global_type_cache _introspect_types""",
+        _drop_global_type_cache _stmt_exclusive_section _Connection__execute _introspect_types""",
     protocol.Protocol: "_wait_for_cancellation",
     protocol.PreparedStatementState: "_get_parameters _get_attributes _init_types",
 }
@@ -115,11 +116,34 @@ class Connection(_Base):
         self.session.last_status = status = await super().execute(query, timeout=timeout)
         return status
 
-    def _execute(
+    async def _execute(
         self, query: str, args: Sequence[Any], limit: int, timeout: float | None, **options: Any
-    ) -> Awaitable[Any]:
-        run = functools.partial(super()._execute, query, args, limit, timeout, **options)
-        return self.session.run_cached(query, options.get("record_class"), (args,), timeout, run)
+    ) -> Any:
+        session, record_class = self.session, options.get("record_class")
+        # For a cached statement this skips asyncpg's layers, a fifth of a short query's time.
+        is_plain = (
+            timeout is None
+            and record_class is None
+            and _Base._execute is session.plain_execute
+            and not (self._query_loggers or self._stmt_exclusive_section._acquired)
+            and "ignore_custom_codec" not in options
+        )
+        if not is_plain or (cached := session.take_cached(query, args)) is None:
+            run = functools.partial(super()._execute, query, args, limit, timeout, **options)
+            return await session.run_cached(query, record_class, (args,), timeout, run)
+        opening, with_status = session.pipeline.opening, options.get("return_status", False)
+        try:
+            statement = cached.statement
+            return await session.protocol.bind_execute(
+                statement, args, "", limit, with_status, None
+            )
+        except asyncpg.OutdatedSchemaCacheError:
+            await self.reload_schema_state()
+            raise
+        except asyncpg.PostgresError as error:
+            if not await session.can_retry(error, query, None, (args,), cached, opening):
+                raise
+        return await super()._execute(query, args, limit, timeout, **options)
 
     def _executemany(
         self, query: str, args: Any, timeout: float | None, **options: Any
@@ -209,6 +233,17 @@ def adopt(conn: PlainConnection) -> Connection:
     conn = getattr(conn, "__wrapped__", conn)  # ddtrace's proxy; it traces the protocol object
     conn.__class__ = _pooled_class(cast(Any, type(conn)))
     return cast(Connection, conn)
+
+
+def plain_execute(conn: Connection) -> object:
+    """asyncpg's `_execute`, unless a subclass or a tracing library has added to its layers."""
+    homes = (vars(asyncpg.connection), globals())
+    for name in ("_execute", "_Connection__execute", "_do_execute", "_get_statement"):
+        for method in (getattr(_Base, name), getattr(type(conn), name)):
+            home = getattr(method, "__globals__", None)
+            if not any(home is known for known in homes) or hasattr(method, "__wrapped__"):
+                return None
+    return _Base._execute
 
 
 def parts(conn: Connection) -> tuple[DriverProtocol, asyncio.Transport]:

@@ -32,6 +32,7 @@ _REPORTED_SETTINGS = """application_name DateStyle default_transaction_read_only
 _needs_awaited_reset = re.compile(r"\b(prepare|deallocate|discard|idle_session_timeout)\b", re.I)
 _drops_statements = re.compile(r"\b(deallocate|discard)\s+(prepare\s+)?all\b", re.I)
 _MOST_TEXTS = 256
+_ORDINARY = (Effect.UNKNOWN, Effect.NONE)
 _MAY_SET = (Effect.SET, Effect.CHANGE, Effect.SCRIPT)
 
 
@@ -57,6 +58,7 @@ class Session(PostgresSession):
         self._record_class = self.protocol.get_record_class()
         self._cancel: asyncio.Task[None] | None = None
         self.init_texts = []
+        self.plain_execute = private.plain_execute(conn)
         #: What the server said of types, kept once `PrivateStatements` has asyncpg forget them.
         self.known_types: dict[frozenset[int], Any] | None = None
         #: Why resets and BEGINs are not pipelined, or None if they are.
@@ -65,6 +67,7 @@ class Session(PostgresSession):
         # Set by what a borrower does.
         self.deferred_transaction: object = None
         self._transaction_texts: set[str] = set()
+        self._needs_guards = self._runs_functions = False
         self.last_status = ""
         self.needs_awaited_reset = False
         self.listening_handle: object = None
@@ -111,16 +114,19 @@ class Session(PostgresSession):
     # A borrower's statements.
 
     async def before(self, sql: str, timeout: float | None, *, may_be_script: bool = False) -> None:
-        """Make the session fit to run `sql`, and take note of what that may do."""
+        """Make the session fit to run `sql`, which is not cached, and note what it may do."""
+        effect = await self._check_scope(sql, timeout, may_be_script)
+        self._needs_guards |= effect not in (Effect.CONTROL, Effect.END)
+
+    async def _check_scope(self, sql: str, timeout: float | None, may_be_script: bool) -> Effect:
         if self._cancel is not None:
             await self.wait_for_cancel(timeout)
         if not self.protocol.is_in_transaction():
-            self._transaction_texts = {sql}
-        elif len(self._transaction_texts) < _MOST_TEXTS:
-            self._transaction_texts.add(sql)
+            self._transaction_texts.clear()
+        self._remember(sql)
         plans = self.plans
         if plans is None:
-            return
+            return Effect.UNKNOWN
         effect = plans.effects.of(sql, may_be_script)
         if plans.needs_check(effect) and not self.pipeline.is_aborted:
             await plans.check(effect, functools.partial(self.fetch, timeout=timeout))
@@ -130,6 +136,27 @@ class Session(PostgresSession):
             self.needs_awaited_reset = True
             if _drops_statements.search(sql):
                 self.statements.clear()
+        return effect
+
+    def _remember(self, sql: str) -> None:
+        if len(self._transaction_texts) < _MOST_TEXTS:
+            self._transaction_texts.add(sql)
+
+    def take_cached(self, sql: str, args: Sequence[Any]) -> Cached | None:
+        """The start of `run_cached`, without awaiting, if the statement can be sent at once."""
+        plans = self.plans
+        if plans is None or self._cancel is not None:
+            return None
+        effect = plans.effects.get(hash(sql))
+        if effect is None or effect not in _ORDINARY or plans.needs_check(effect):
+            return None
+        cached = self.statements.find((sql, self._record_class, False))
+        if cached is None or not cached.fits((args,)):
+            return None
+        if self.protocol.is_in_transaction() or self.pipeline.opening:
+            self._remember(sql)
+        plans.note(effect, sql)
+        return cached
 
     async def run_cached(
         self,
@@ -143,23 +170,40 @@ class Session(PostgresSession):
 
         `rows` are the arguments for each execution, or None if they can only be read once.
         """
-        await self.before(sql, timeout)
-        key = (sql, record_class or self._record_class, False)
-        cached, opening = self.statements.find(key), self.pipeline.opening
+        await self._check_scope(sql, timeout, False)
+        cached = self.statements.find((sql, record_class or self._record_class, False))
+        opening = self.pipeline.opening
+        self._needs_guards |= cached is None
         try:
             if rows is not None and (cached is None or cached.fits(rows)):
                 return await run()
             with self.statements.bypassed():
                 return await run()
         except asyncpg.PostgresError as error:
-            if not await self._forget_if_outdated(error, key, cached) or rows is None:
+            if not await self.can_retry(error, sql, record_class, rows, cached, opening):
                 raise
-            is_unsent = _is_encoding_error(error) and len(rows) == 1
-            if not is_unsent and self.conn.is_in_transaction():
-                if not opening or not self.pipeline.is_aborted:
-                    raise
-                self.pipeline.defer_restart(opening)  # nothing else had run in it
         return await run()
+
+    async def can_retry(
+        self,
+        error: asyncpg.PostgresError,
+        sql: str,
+        record_class: type | None,
+        rows: Sequence[Sequence[Any]] | None,
+        cached: Cached | None,
+        opening: Sequence[bytes],
+    ) -> bool:
+        """`cached` and `opening` are what the cache and the pipeline held before the attempt."""
+        key = (sql, record_class or self._record_class, False)
+        if not await self._forget_if_outdated(error, key, cached) or rows is None:
+            return False
+        is_unsent = _is_encoding_error(error) and len(rows) == 1
+        if is_unsent or not self.conn.is_in_transaction():
+            return True
+        if not opening or not self.pipeline.is_aborted:
+            return False
+        self.pipeline.defer_restart(opening)  # nothing else had run in it
+        return True
 
     async def _forget_if_outdated(
         self, error: asyncpg.PostgresError, key: Key, cached: Cached | None
@@ -239,16 +283,15 @@ class Session(PostgresSession):
         if self.plans is not None:
             self.plans.note_reports(self.reported)
 
-    def on_temp_schema(self) -> None:
-        if self.plans is not None:
-            self.plans.always_checks = True
-
-    def on_failed_reset(self, guard_reason: str | None) -> None:
-        self.statements.clear()
-        if guard_reason is not None:
-            self.on_temp_schema()
-            if not guard_reason.startswith(HAS_TEMP):
-                self.awaited_because = guard_reason
+    def on_finding(self, reason: str) -> None:
+        """Act on what a reset has found, by giving a row or by failing."""
+        assert self.plans is not None
+        if reason.startswith(messages.RAN_PLPGSQL):
+            self._runs_functions = True
+            return
+        self.plans.always_checks = True
+        if not reason.startswith(HAS_TEMP):
+            self.awaited_because = reason
 
     def on_connection_lost(self) -> None:
         if self._cancel is not None:
@@ -295,7 +338,9 @@ class Session(PostgresSession):
     def defer_reset(self) -> None:
         assert self.plans is not None
         reset = self.pipeline.reset
-        self.pipeline.defer_reset(reset.discarding if self.plans.reset() else reset.usual)
+        form = reset.guarded if self._needs_guards or self._runs_functions else reset.usual
+        self.pipeline.defer_reset(reset.discarding if self.plans.reset() else form)
+        self._needs_guards = False
         self.statements.scope = self.plans.scope
 
     async def prepare_pipelined_reset(self) -> None:

@@ -106,13 +106,13 @@ class Client:
     def is_closed(self, *_):
         return False
 
-    connection_made = on_report = on_failed_reset = is_closed
+    connection_made = on_report = clear_statement_cache = is_closed
 
 
 def connect(client, server):
     """A pipeline whose reset has been prepared on the server."""
     pipeline = Pipeline(client, server, client)
-    pipeline.reset = Reset(RESET, "SELECT", prepares=True)
+    pipeline.reset = Reset([*RESET, "SELECT"], "SELECT", prepares=True)
     for message in frames(b"".join(pipeline.reset.fresh)):
         if message.startswith(b"P"):
             server.handle(b"P", message[5:].split(b"\0"))

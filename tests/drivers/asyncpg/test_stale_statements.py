@@ -309,6 +309,21 @@ async def test_a_statement_that_any_function_prepares_is_gone_for_the_next(make_
         assert pool.stats().connects == 1
 
 
+async def test_a_new_trigger_cannot_leave_a_statement_behind(make_pool, other):
+    await other.execute("create table t (n int)")
+    async with make_pool() as pool:
+        for n in range(2):
+            await pool.execute(INSERT, n)
+        await other.execute(
+            """create function prep() returns trigger language plpgsql
+                as $$ begin execute 'prepare mine as select'; return new; end $$;
+            create trigger prep before insert on t for each row execute function prep()"""
+        )
+        for n in range(3):
+            await pool.execute(INSERT, n)
+    assert await other.fetchval("select count(*) from t") == 5
+
+
 async def test_what_a_function_only_mentions_has_no_effect(postgres_url, other):
     await other.execute(
         "create function f() returns int language plpgsql"
