@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from asyncpool.base.errors import ConfigError
+from asyncpool.base.events import logger
 from asyncpool.drivers.aiosqlite import callbacks, forks
 from asyncpool.drivers.aiosqlite.connection import Connection
 from asyncpool.drivers.aiosqlite.database import Database
@@ -16,7 +17,6 @@ from asyncpool.drivers.aiosqlite.file import OpenFile
 from asyncpool.drivers.aiosqlite.runner import Peers, Runner
 from asyncpool.drivers.aiosqlite.session import Session
 from asyncpool.drivers.aiosqlite.statements import Statements, error_code
-from asyncpool.drivers.aiosqlite.worker import Worker
 
 _URL_ARGUMENTS: dict[str, Callable[[str], Any]] = {
     "timeout": float,
@@ -91,9 +91,7 @@ async def _open(
     options["factory"] = callbacks.reporting(options.get("factory", sqlite3.Connection))
     iter_chunk_size = options.pop("iter_chunk_size", 64)
     uri = database.uri(immutable="1") if immutable else database.uri()
-    forks.check(database.path)
-    worker = Worker()
-    forks.watch(worker, database.path, peers)
+    worker = forks.start_worker(database.path, peers)
 
     def open_database() -> Statements:
         # The worker keeps it, so that a connect that was cancelled is closed too.
@@ -142,8 +140,10 @@ def _apply_settings(statements: Statements, database: Database, given: Mapping[s
     for name, value in asked.items():
         actual = session.pragma(name)
         spelled = ("none", "full", "incremental")[actual] if name == "auto_vacuum" else str(actual)
-        if value not in (str(actual), spelled):
-            database.declined[name] = (value, spelled)
+        if value not in (str(actual), spelled) and name not in database.declined:
+            database.declined.add(name)
+            message = "SQLite declined %s=%s for %s, and keeps %s"
+            logger.warning(message, name, value, database.path, spelled)
 
     statements.file.note_wal(session)
     session.set_mode()

@@ -15,7 +15,6 @@ from aiosqlite import Connection
 from asyncpool.base.config import Config
 from asyncpool.base.connector import Fault, SqlConnector, WriteLockNeeded
 from asyncpool.base.errors import ConfigError, PoolError
-from asyncpool.base.events import logger
 from asyncpool.drivers.aiosqlite import pragmas
 from asyncpool.drivers.aiosqlite.connect import check_arguments, connect, parse_argument
 from asyncpool.drivers.aiosqlite.connection import runner_of
@@ -60,7 +59,6 @@ class AiosqliteConnector(SqlConnector[Connection]):
         self.database = Database(parsed)
         self._arguments = {name: parse_argument(name, v) for name, v in parsed.parameters.items()}
         self._peers = Peers()
-        self._reported: set[str] = set()
         # Whether each statement that the `fetch` family has seen lately writes.
         self._writes: dict[str, bool] = {}
         self.write_lock = _WriteLock(self._writes)
@@ -84,14 +82,9 @@ class AiosqliteConnector(SqlConnector[Connection]):
 
     async def connect(self, **arguments: Any) -> Connection:
         check_arguments(arguments)
-        database = self.database
-        conn = await connect(database, self._peers, self._arguments | arguments, self._settings)
-        for name in database.declined.keys() - self._reported:
-            self._reported.add(name)
-            message = "%s: SQLite declined %s=%s for %s, and keeps %s"
-            asked, actual = database.declined[name]
-            logger.warning(message, self.config.name, name, asked, database.path, actual)
-        return conn
+        return await connect(
+            self.database, self._peers, self._arguments | arguments, self._settings
+        )
 
     async def set_baseline(self, conn: Connection) -> None:
         runner = runner_of(conn)

@@ -42,7 +42,7 @@ class Database:
         self._parameters = {} if self.is_temporary else parameters
         self.path = url.path or url.memory_name or ":memory:"
         self.blocked_wal_size = 0  # its size when readers last kept the WAL from being emptied
-        self.declined: dict[str, tuple[str, str]] = {}  # PRAGMAs as asked for, and as they stayed
+        self.declined: set[str] = set()  # the PRAGMAs that have been reported as such
         self._drop: weakref.finalize[Any, Any] | None = None
         self._owner = 0  # the process that `_drop` belongs to
 

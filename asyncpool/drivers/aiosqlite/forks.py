@@ -38,19 +38,17 @@ class _Fork(threading.local):
 _fork = _Fork()
 
 
-def check(path: str) -> None:
-    """Raise if a connection to `path` cannot work in this process."""
+def start_worker(path: str, peers: Peers) -> Worker:
+    """Start a connection's thread, which a fork will take into account."""
     if path in _unusable_paths:
         raise PoolError(
             f"this process was forked in the middle of a transaction or query on {path}, and "
             "SQLite would wait here for its locks for ever. Fork between transactions, or use "
             "multiprocessing's spawn method"
         )
-
-
-def watch(worker: Worker, path: str, peers: Peers) -> None:
-    """Include a new connection in what happens at a fork."""
+    worker = Worker()
     _workers[worker] = (path, peers)
+    return worker
 
 
 def _before() -> None:

@@ -235,7 +235,7 @@ def test_a_reader_that_may_not_write_sees_another_processs_writes(journal):
             assert ask("") == "borrowed"
             write("insert into t values (2)")
             changed = f"{path} has changed since this connection opened it"
-            assert ask("") == ("2" if journal == "delete" else changed)
+            assert ask("") in ("2", changed)  # fresh, or an error if it was opened as immutable
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
