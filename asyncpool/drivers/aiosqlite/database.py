@@ -84,6 +84,7 @@ def _start_remover(folder: str) -> subprocess.Popen[bytes] | None:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            cwd="/",
             env={"PATH": os.defpath},
             start_new_session=True,  # out of reach of signals to the process group
         )
