@@ -2,14 +2,12 @@
 
 `got` is the pool's outcome, and `right` the bare connection's.
 
-Three more need no rule, because the programs steer clear of them:
+Two more need no rule, because the programs steer clear of them:
 
 - If a connection dies during a commit, no client knows the outcome. Here it dies before the commit
   or in one of its triggers, so the work is always lost.
 - A pool lends a connection that answered a millisecond ago without another look. Here a lease
   starts a little later than that after a kill.
-- PostgreSQL does not report a function's PREPARE, so the pool looks for such functions when it
-  connects. Here no migration adds one.
 """
 
 from .program import Acquire, Call, Migrate, Savepoint, Shortcut, Swap, Transaction
@@ -34,7 +32,7 @@ def agree(got, right):
         return _reports_loss(got, right)
     if _may_report_loss(right) and _reports_loss(got, right):
         return True
-    return got == right or _is_emptied_setting(got, right)
+    return got == right or _is_emptied_setting(got, right) or _fails_twice_over(got, right)
 
 
 def may_refuse(got, right, earlier, refused):
@@ -47,6 +45,8 @@ def may_refuse(got, right, earlier, refused):
         return right.state.status is Status.ABORTED
     if isinstance(got.step, Call) and got.error and _sqlite_refuses(got.step.sql, right.state):
         return got.error.startswith("Refusal")
+    if got.error is not None and got.error.endswith("26000"):
+        return _has_deallocated_in_a_function(right, earlier)
     # Keeping statements prepared has this price, in the drivers' own pools too.
     is_outdated = got.error is not None and got.error.endswith(_OUTDATED)
     return is_outdated and _is_first_error_since_migration(earlier, refused)
@@ -59,6 +59,18 @@ def _sqlite_refuses(sql, state):
         return is_shortcut or state.status is not Status.IDLE
     # SQLite cannot reset these counters, and a lease that never writes would see another's.
     return "last_insert_rowid()" in sql and (is_shortcut or getattr(state.lease, "readonly", False))
+
+
+def _has_deallocated_in_a_function(right, earlier):
+    """The server does not report that, and its error aborts the transaction, so none can retry."""
+    if right.state.status is Status.IDLE:
+        return False
+    for outcome in reversed(earlier):
+        if isinstance(outcome.step, Acquire | Transaction) or str(outcome.error).endswith("26000"):
+            return False
+        if outcome.step == Call("execute", "select forget()") and outcome.error is None:
+            return True
+    return False
 
 
 def _is_first_error_since_migration(earlier, refused):
@@ -107,6 +119,12 @@ def _may_report_loss(right):
 def _reports_loss(got, right):
     errors = (UNCOMMITTED_WORK, CONNECTION_LOST) if right.state.is_dead else (UNCOMMITTED_WORK,)
     return got.error in errors
+
+
+def _fails_twice_over(got, right):
+    """Given bad arguments in an aborted transaction, asyncpg's cache decides which is reported."""
+    codes = {str(outcome.error).split()[-1] for outcome in (got, right)}
+    return codes in ({"25P02", "22000"}, {"25P02", "InternalClientError"})
 
 
 def _is_emptied_setting(got, right):

@@ -25,8 +25,6 @@ from .program import (
 
 SHORTCUTS = ("fetch", "fetchrow", "fetchval", "execute", "executemany", "executemany_lazily")
 MISHAPS = ("error", "timeout", "death", "abandon")
-# psycopg prepares a statement at its sixth run, and PostgreSQL keeps a plan five runs later.
-REPEATS = (1, 1, 1, 1, 2, 7, 7, 12)
 
 
 class Statement:
@@ -71,6 +69,7 @@ class Vocabulary:
     failing: tuple
     endless: tuple
     fatal: tuple = ()  # these end their own connection; empty where connections cannot die
+    repeats: tuple = (1, 1, 2)  # how often in a row a call may be made
 
 
 def generate(driver, seed):
@@ -220,5 +219,5 @@ class _Generator:
         else:
             args = self.random.choice(arguments)
         is_slow = action == "executemany_thousands"
-        times = self.random.choice(REPEATS) if repeat and not is_slow else 1
+        times = self.random.choice(self.vocabulary.repeats) if repeat and not is_slow else 1
         return Call(action, statement.sql, args, times)

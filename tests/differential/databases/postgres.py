@@ -193,7 +193,7 @@ LEFTOVERS = Topic(
 PREPARED_STATEMENTS = Topic(
     schema=(
         function("forget() returns void", "execute 'deallocate all'"),
-        function("remember() returns void", "execute 'prepare mine as select 2'"),
+        function("remember() returns void", "null"),
     ),
     statements=(
         Read("select name from pg_prepared_statements where from_sql"),
@@ -207,6 +207,7 @@ PREPARED_STATEMENTS = Topic(
         "deallocate all",
         "discard all",
     ),
+    migrations=(function("remember() returns void", "execute 'pre' || 'pare mine as select 2'"),),
 )
 
 VOCABULARY = Vocabulary(
@@ -248,6 +249,8 @@ VOCABULARY = Vocabulary(
         Statement(f"select {DIE}"),
         Write("insert into public.once values (?)", 9),  # dies during the commit
     ),
+    # psycopg prepares a statement at its sixth run, and PostgreSQL keeps a plan five runs later.
+    repeats=(1, 1, 1, 1, 2, 7, 7, 12),
 )
 
 _OTHERS = (

@@ -105,6 +105,13 @@ class SQLAlchemy(Driver):
     async def begin(self, conn):
         await conn.begin()
 
+    async def commit(self, conn):
+        try:
+            await conn.commit()
+        except Exception:
+            await conn.rollback()  # SQLAlchemy asks for that after any commit that failed
+            raise
+
     def savepoint(self, conn):
         return conn.begin_nested()
 
