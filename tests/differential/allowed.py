@@ -2,12 +2,14 @@
 
 `got` is the pool's outcome, and `right` the bare connection's.
 
-Two more need no rule, because the programs steer clear of them:
+Three more need no rule, because the programs steer clear of them:
 
 - If a connection dies during a commit, no client knows the outcome. Here it dies before the commit
   or in one of its triggers, so the work is always lost.
 - A pool lends a connection that answered a millisecond ago without another look. Here a lease
   starts a little later than that after a kill.
+- asyncpg truncates 19.99 for an integer column, but the server rounds it for a statement that was
+  prepared while the column was numeric. Here no column goes from fractions to integers.
 """
 
 from .program import Acquire, Call, Migrate, Savepoint, Shortcut, Swap, Transaction
@@ -33,6 +35,19 @@ def agree(got, right):
     if _may_report_loss(right) and _reports_loss(got, right):
         return True
     return got == right or _is_emptied_setting(got, right) or _fails_twice_over(got, right)
+
+
+def ends_comparison(got, right, earlier):
+    """Tell whether the pool may take an argument that the bare connection refuses.
+
+    Nothing tells a client that a column was retyped. A prepared statement goes on taking the old
+    type, which the server converts. The two databases then differ for good.
+    """
+    was_retyped = any(
+        isinstance(outcome.step, Migrate) and "alter column n type" in outcome.step.sql
+        for outcome in earlier
+    )
+    return was_retyped and got.error is None and str(right.error).endswith("DataError 22000")
 
 
 def may_refuse(got, right, earlier, refused):

@@ -31,6 +31,8 @@ async def compare(driver, database, program):
                 raise AssertionError(f"the bare driver hangs at {source(right.step)}")
             if got.step == right.step and (position in refused or allowed.agree(got, right)):
                 continue
+            if allowed.ends_comparison(got, right, pooled[:position]):
+                return None
             if position in refused or not allowed.may_refuse(
                 got, right, pooled[:position], refused
             ):

@@ -45,14 +45,16 @@ BATCHES = Topic(
 )
 COLUMN_TYPES = Topic(
     statements=(
-        Write("insert into t (n) values (?)", 1, Decimal("19.99"), 2**40, "5"),
+        Write("insert into t (n) values (?)", 1, Decimal("19.99"), 2**53 + 1, "5"),
         Write("update t set note = 'seen' where n = ?", 1, Decimal("1.5"), "2"),
         Read("select n from t order by n limit 20"),
         Copy("t", 1, Decimal("19.99")),
     ),
-    migrations=tuple(
-        f"alter table t alter column n type {kind} using n::{kind}"
-        for kind in ("numeric", "bigint", "text", "int", "float8")
+    migrations=(
+        "alter table t alter column n type numeric using n::numeric",
+        "alter table t alter column n type float8 using n::float8",
+        "alter table t alter column n type text",
+        "alter table t alter column n type bigint using n & n",  # only from int: see allowed.py
     ),
 )
 USER_TYPES = Topic(
