@@ -258,7 +258,7 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[Conn]):
         caller = _getframe(1)
         while caller.f_back and caller.f_globals.get("__name__", "").startswith(_NOT_THE_USER):
             caller = caller.f_back
-        kind = Lease if self.close_returns else _ClosingLease
+        kind: type[Lease[Any]] = Lease if self.close_returns else _ClosingLease
         lease = self.native.new_lease(max(timeout, 0), None, caller, kind=kind)
         # psycopg_pool's timeout is no TimeoutError, and programs tell the two apart.
         try:

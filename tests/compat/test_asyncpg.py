@@ -207,6 +207,8 @@ async def test_opening_fails_if_a_later_connection_does(create_pool, postgres, p
 
     with pytest.raises(LookupError):
         await create_pool(postgres_url, min_size=2, init=init)
+    if create_pool is asyncpg.create_pool:
+        made[0].terminate()  # which asyncpg forgets before 0.32
     await eventually(lambda: not postgres.backends(postgres_url))
 
 

@@ -65,6 +65,8 @@ class PrivateStatements:
         await conn.session.before(sql, None)
         with self._in_force(conn):
             statement = await conn.prepare(sql)
+            if not statement.get_name():  # asyncpg's look-up of types may have replaced it
+                statement = await conn.prepare(sql)
             return statement.get_attributes(), await statement.cursor(*args)
 
     async def fetch(self, conn: Connection, cursor: Cursor[Any], count: int) -> list[Any]:

@@ -102,7 +102,7 @@ class LeasingDialect(DefaultDialect):
         return connection.handle
 
     def do_commit(self, dbapi_connection: Any) -> None:
-        super().do_commit(dbapi_connection)
+        super().do_commit(dbapi_connection)  # type: ignore[no-untyped-call]
         report_commit()  # a web request must not be told to retry after this
 
     def set_isolation_level(self, dbapi_connection: Any, level: Any) -> None:

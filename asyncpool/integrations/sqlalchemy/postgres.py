@@ -1,5 +1,8 @@
 """SQLAlchemy's asyncpg dialect, on borrowed connections."""
 
+# SQLAlchemy has no annotations for its asyncpg adapter.
+# mypy: disable-error-code="no-untyped-call"
+
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
