@@ -14,6 +14,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import Scope
 
 from asyncpool import ConfigError, Pool
+from asyncpool.integrations.fastapi.first_request import install_and_restart
 from asyncpool.integrations.fastapi.middleware import REQUEST, AsgiRequest
 from asyncpool.integrations.fastapi.routes import route_of
 from asyncpool.integrations.request_lease import Mode
@@ -96,11 +97,7 @@ class _Borrow(params.Depends):
     async def __call__(self, request: HTTPConnection, settings: Any = None) -> Any:
         leases: AsgiRequest | None = request.scope.get(REQUEST)
         if leases is None:
-            raise ConfigError(
-                f"{self!r} needs the app's lifespan to have run. Write FastAPI(lifespan="
-                "lifespan(pool)), or lifespan(pool, my_lifespan); in a test, enter "
-                "`with TestClient(app)` or `async with app.router.lifespan_context(app)`"
-            )
+            await install_and_restart(request)
         mode = _mode_of_route(request.scope, self.pool, leases) or self.mode
         if mode is not None and isinstance(mode.settings, _LateSettings):
             # The transaction waits for its settings, which may themselves come from the database.

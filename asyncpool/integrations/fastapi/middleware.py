@@ -120,41 +120,43 @@ class _Middleware:
 
 
 def install(app: Starlette, log: OverloadLog) -> None:
-    """Add the middleware to an app that is starting, when `add_middleware` is no longer allowed."""
+    """Add the middleware to an app that has started, when `add_middleware` is no longer allowed."""
     # The layer around the router commits. The app's own middleware can then borrow after
     # `call_next` without holding two connections, and a 503 still passes through CORS.
     if not isinstance(app.router.middleware_stack, _Middleware):
-        router = _roll_back_before_handlers(app, app.router.middleware_stack)
-        app.router.middleware_stack = _Middleware(router, log)
+        app.router.middleware_stack = wrap(app, app.router.middleware_stack, log)
     # The layer around the app's own middleware sees what the client is really sent.
     if app.user_middleware:
         app.middleware_stack = app.middleware_stack or app.build_middleware_stack()
-        outer = _find(ServerErrorMiddleware, app.middleware_stack)
+        outer = find_layer(ServerErrorMiddleware, app.middleware_stack)
         if outer is not None and not isinstance(outer.app, _Middleware):
             outer.app = _Middleware(outer.app, log)
     # A mounted app's own lifespan is never run.
     for route in all_routes(app.routes):
-        mounted = _find(Starlette, getattr(route, "app", None))
+        mounted = find_layer(Starlette, getattr(route, "app", None))
         if mounted is not None and mounted is not app:
             install(mounted, log)
 
 
-def _find(kind: type, app: object) -> Any:
+def find_layer(kind: type, app: object) -> Any:
+    """The outermost ASGI app of this kind, among `app` and those that it wraps."""
     while app is not None and not isinstance(app, kind):
         app = getattr(app, "app", None)
     return app
 
 
-def _roll_back_before_handlers(app: Starlette, router: ASGIApp) -> ASGIApp:
-    """An exception handler of the app's own may answer a failure with a redirect or a 200."""
-    # Those for 500 and `Exception` run outside all middleware.
+def wrap(app: Starlette, routes: ASGIApp, log: OverloadLog) -> ASGIApp:
+    """Put the layer that commits around some of the app's routes."""
+    # The handlers for 500 and `Exception` run outside all middleware.
     handlers = {key: h for key, h in app.exception_handlers.items() if key not in (500, Exception)}
-    if all(inspect.getmodule(handler) is exception_handlers for handler in handlers.values()):
-        return router
-    return ExceptionMiddleware(router, {key: _rolling_back(h) for key, h in handlers.items()})
+    if any(inspect.getmodule(handler) is not exception_handlers for handler in handlers.values()):
+        routes = ExceptionMiddleware(routes, {key: _rolling_back(h) for key, h in handlers.items()})
+    return _Middleware(routes, log)
 
 
 def _rolling_back(handler: Any) -> Any:
+    """An exception handler of the app's own may answer a failure with a redirect or a 200."""
+
     async def handle(request: Request, error: Exception) -> Any:
         if not isinstance(error, HTTPException) or error.status_code >= FIRST_ERROR_STATUS:
             await request.scope[REQUEST].roll_back()

@@ -749,9 +749,56 @@ async def test_a_router_that_is_included_twice(app, pool):
 
 
 @on_sqlite
-async def test_forgetting_the_lifespan_is_named(pool):
-    app = FastAPI()
-    app.get("/", dependencies=[transaction(pool)])(lambda: None)
-    async with pool, serving(app, raises=True) as client:
-        with pytest.raises(asyncpool.ConfigError, match=r"lifespan\(pool\)"):
-            await client.get("/")
+@pytest.mark.parametrize("status", [201, 409, 500])
+@pytest.mark.parametrize("kind", ["json", "data", "files"])
+@pytest.mark.parametrize("has_middleware", [False, True])
+async def test_the_first_requests_of_an_app_without_the_lifespan(
+    pool, status, kind, has_middleware
+):
+    if kind != "json":
+        pytest.importorskip("python_multipart")
+    app, router = FastAPI(), APIRouter()
+    if has_middleware:
+        app.middleware("http")(lambda request, call_next: call_next(request))
+
+    source = fastapi.Body(embed=True) if kind == "json" else fastapi.Form()
+
+    @router.post("/{id}")
+    async def write(id: int, note: Annotated[str, source], conn: Annotated[Any, transaction(pool)]):
+        await conn.execute(insert(id, NOBODY if status == 500 else 1))
+        return JSONResponse(note, status if status < 500 else 201)
+
+    app.include_router(router, prefix="/v1")
+    body = {kind: {"note": (None, "a&é") if kind == "files" else "a&é"}}
+    async with pool, serving(app) as client:
+        answers = await asyncio.gather(
+            *(client.post(f"/v1/{n}", follow_redirects=kind == "files", **body) for n in (1, 2))
+        )
+        answers.append(await client.post("/v1/3", **body))
+        assert [answer.status_code for answer in answers] == [status] * 3
+        assert status == 500 or {answer.json() for answer in answers} == {"a&é"}
+        assert (await saved(pool), pool.stats().in_use) == ([1, 2, 3] * (status == 201), 0)
+
+
+@on_sqlite
+def test_a_websocket_may_be_the_first_request_of_an_app_with_its_own_lifespan(pool):
+    @contextlib.asynccontextmanager
+    async def own(app):
+        async with pool:
+            yield
+
+    app, router = FastAPI(lifespan=own), APIRouter()
+
+    @router.websocket("/chat")
+    async def chat(socket: WebSocket):
+        await socket.accept()
+        await socket.send_json([await socket.receive_text(), await saved(pool)])
+        await socket.close()
+
+    async def write(conn: Annotated[Any, transaction(pool)]):
+        await conn.execute(insert(1))
+
+    app.include_router(router, prefix="/v1", dependencies=[Depends(write)])
+    with TestClient(app) as client, client.websocket_connect("/v1/chat") as socket:
+        socket.send_text("hello")
+        assert socket.receive_json() == ["hello", [1]]
