@@ -16,6 +16,7 @@ _READER_WAIT, _LONGEST_READER_WAIT = 0.25, 2.0
 # SQLite can wait for a reader's slot that newer readers have taken over, so each try is short.
 _CHECKPOINT_TRY = 0.02
 _LOOK_EVERY = 0.05
+_LOOK_AT_WAL_EVERY = 0.01  # a stat of the WAL at each commit made commits a fifth slower
 
 
 class OpenFile:
@@ -29,7 +30,7 @@ class OpenFile:
         self._opened = _stat(self._path)  # before SQLite opens it, so that no change is missed
         self._wal_files: dict[str, os.stat_result | None] = {}
         self._wal_limit = 0
-        self._next_look = 0.0
+        self._next_look = self._next_wal_look = 0.0
 
     def note_wal(self, session: Session) -> None:
         """Take note of the WAL, once the connection's settings are in place."""
@@ -91,6 +92,9 @@ class OpenFile:
         while reads overlap and writes go on. So the writer pauses. Readers are not held up.
         """
         database, limit = self._database, self._wal_limit
+        if (now := time.monotonic()) < self._next_wal_look and not database.blocked_wal_size:
+            return
+        self._next_wal_look = now + _LOOK_AT_WAL_EVERY
         wal = _stat(self._real_path + "-wal") if limit else None
         if wal is None or wal.st_size <= limit:
             database.blocked_wal_size = 0
@@ -99,7 +103,7 @@ class OpenFile:
         if wal.st_size >= 2 * database.blocked_wal_size:  # a long reader costs only a few pauses
             database.blocked_wal_size = wal.st_size
             seconds = min(_READER_WAIT * wal.st_size / limit, _LONGEST_READER_WAIT)
-        deadline = time.monotonic() + seconds
+        deadline = now + seconds
         with contextlib.suppress(sqlite3.Error):  # the commit itself has succeeded
             session.set_mode(min(seconds, _CHECKPOINT_TRY))
             while session.execute("PRAGMA main.wal_checkpoint(TRUNCATE)")[0][0]:

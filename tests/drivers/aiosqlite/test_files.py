@@ -137,6 +137,7 @@ async def test_the_wal_stays_small_while_reads_overlap(open_pool, path):
     for _ in range(200):
         await pool.execute(GROW)
         sizes.append(wal_size(path))
+        await asyncio.sleep(0.001)
     reader.cancel()
     await asyncio.wait([reader])
     assert max(sizes) < 4_000_000
@@ -150,6 +151,7 @@ async def test_the_wal_shrinks_after_a_long_read(open_pool, path):
             await pool.execute(GROW)
         assert wal_size(path) > 600_000
         assert await conn.execute_fetchall(COUNT) == [(0,)]
+    await asyncio.sleep(0.02)  # the pool looks at the size every 10 ms
     await pool.execute(GROW)
     assert wal_size(path) == 0
 
