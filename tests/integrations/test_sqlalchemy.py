@@ -380,6 +380,30 @@ async def test_sqlite_functions_are_not_lent_to_other_borrowers():
         assert pool.stats().connects == 1
 
 
+async def test_a_sqlite_checkout_goes_on_after_its_work_was_lost():
+    async with asyncpool.create_pool("sqlite://", max_size=1) as pool:
+        await pool.execute("create table t (n unique)")
+        engine = create_async_engine(pool).execution_options(isolation_level="SERIALIZABLE")
+        async with engine.connect() as conn:
+            await conn.execute(text("insert into t values (1)"))
+            with pytest.raises(sqlalchemy.exc.IntegrityError):
+                await conn.execute(text("insert or rollback into t values (1)"))
+            with pytest.raises(asyncpool.UncommittedWork):
+                await conn.commit()
+            await conn.rollback()
+            await conn.execute(text("insert into t values (2)"))
+            await conn.commit()
+        assert await pool.fetch("select n from t") == [(2,)]
+
+
+async def test_a_check_in_that_fails_gives_the_slot_back(pool, engine, monkeypatch):
+    conn = await engine.execution_options(isolation_level="SERIALIZABLE").connect()
+    monkeypatch.setattr(engine.dialect, "set_isolation_level", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        await conn.close()
+    assert pool.stats().in_use == 0
+
+
 async def test_a_sqlite_writer_waits_as_long_as_a_borrower_would(tmp_path):
     options = {"max_size": 2, "acquire_timeout": 20, "settings": {"busy_timeout": 10}}
     async with asyncpool.create_pool(tmp_path / "test.db", **options) as pool:

@@ -171,7 +171,7 @@ async def test_a_commit_after_a_caught_error_succeeds_only_if_the_work_is_kept(p
     with pytest.raises(asyncpool.UncommittedWork):
         async with engine.begin() as conn:
             await conn.execute(text("insert into docs values ('2')"))
-            with pytest.raises(sqlalchemy.exc.DataError):
+            with pytest.raises(sqlalchemy.exc.DBAPIError, match="division by zero"):
                 await conn.execute(text("select 1 / 0"))
     assert await one(engine, "select doc from docs") == (1,)
 

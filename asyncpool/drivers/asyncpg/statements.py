@@ -1,7 +1,7 @@
 """Statements that run with a library's own codecs, which other borrowers never see.
 
-The codecs are in force only during each call. asyncpg binds codecs into a statement when it is
-prepared, so these statements are cached apart from the rest, under a record class of their own.
+asyncpg binds codecs into a statement when it is prepared, so they need to be in force only then.
+These statements are cached apart from the rest, under a record class of their own.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import asyncpg
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from asyncpool.drivers.asyncpg.session import Codecs
 
 Columns = Sequence[asyncpg.Attribute]
+Result = tuple[Columns, list[Any], bytes | None]
 
 
 class PrivateStatements:
@@ -33,27 +34,15 @@ class PrivateStatements:
         #: For each built-in type, the keywords of `set_type_codec`.
         self.codecs: dict[str, Mapping[str, Any]] = {}
         self._record_class = type("Record", (asyncpg.Record,), {"__slots__": ()})
-        self._columns: weakref.WeakKeyDictionary[Connection, dict[Statement, Columns]] = (
+        # The statements that can run again without the codecs in force, with their columns.
+        self._ready: weakref.WeakKeyDictionary[Connection, dict[Statement, Columns]] = (
             weakref.WeakKeyDictionary()
         )
 
-    async def execute(
-        self, conn: Connection, sql: str, args: Sequence[Any]
-    ) -> tuple[Columns, list[Any], bytes | None]:
+    def execute(self, conn: Connection, sql: str, args: Sequence[Any]) -> Awaitable[Result]:
         """Run a statement, and return its columns, its rows and its status."""
-        session = conn.session
-
-        async def bind(statement: Statement, timeout: float | None) -> Any:
-            columns = await self._describe(conn, statement)
-            rows, status, _ = await session.protocol.bind_execute(
-                statement, args, "", 0, True, timeout
-            )
-            return columns, rows, status
-
-        run = functools.partial(private.execute_with, conn, sql, bind, self._record_class)
-        with self._in_force(conn):
-            result, _ = await session.run_cached(sql, self._record_class, (args,), None, run)
-        return result  # type: ignore[no-any-return]
+        run = functools.partial(self._run, conn, sql, args)
+        return conn.session.run_cached(sql, self._record_class, (args,), None, run)
 
     async def executemany(self, conn: Connection, sql: str, rows: Sequence[Any]) -> None:
         with self._in_force(conn):
@@ -74,19 +63,38 @@ class PrivateStatements:
             _restore_types(conn)
             return await cursor.fetch(count)
 
-    async def _describe(self, conn: Connection, statement: Statement) -> Columns:
-        """The statement's columns, which are slow to ask for."""
-        known = self._columns.get(conn) or {}
-        columns = known.get(statement)
-        if columns is None:
-            columns = await private.columns(conn, statement)
-            if statement.name:
-                known = {other: known[other] for other in known if not other.closed}
-                self._columns[conn] = known | {statement: columns}
-        for column in columns:
-            if column.type.name in ("record", "record[]"):
-                _restore_types(conn)
-        return columns
+    async def _run(self, conn: Connection, sql: str, args: Sequence[Any]) -> Result:
+        session = conn.session
+        ready = self._ready.get(conn, {})
+        statement = session.statements.get((sql, self._record_class, False))
+        if statement is None or statement not in ready:
+            bind = functools.partial(self._bind_new, conn, args)
+            with self._in_force(conn):
+                result: Result = (await private.execute_with(conn, sql, bind, self._record_class))[
+                    0
+                ]
+                return result
+        try:
+            rows, status, _ = await session.protocol.bind_execute(
+                statement, args, "", 0, True, None
+            )
+        except asyncpg.OutdatedSchemaCacheError:
+            await conn.reload_schema_state()
+            raise
+        return ready[statement], rows, status
+
+    async def _bind_new(
+        self, conn: Connection, args: Sequence[Any], statement: Statement, timeout: None
+    ) -> Result:
+        columns = await private.columns(conn, statement)
+        if any(column.type.name in ("record", "record[]") for column in columns):
+            _restore_types(conn)
+        elif statement.name:
+            ready = {old: its for old, its in self._ready.get(conn, {}).items() if not old.closed}
+            self._ready[conn] = ready | {statement: columns}
+        protocol = conn.session.protocol
+        rows, status, _ = await protocol.bind_execute(statement, args, "", 0, True, timeout)
+        return columns, rows, status
 
     @contextlib.contextmanager
     def _in_force(self, conn: Connection) -> Iterator[None]:

@@ -13,7 +13,7 @@ import greenlet  # type: ignore[import-untyped]
 import sqlalchemy
 from sqlalchemy import event
 from sqlalchemy.engine.default import DefaultDialect
-from sqlalchemy.pool import PoolProxiedConnection, PoolResetState
+from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.util import await_only
 
 from asyncpool import ConfigError, ConnectionReleased, Lease, Pool, PoolDeadlock, PoolTimeout
@@ -38,7 +38,7 @@ class Checkout:
     lease: Lease[Any]
     handle: Any
     borrowed_at: float
-    is_garbage = False
+    is_detached = False
 
     @property
     def driver_connection(self) -> Any:
@@ -53,7 +53,7 @@ class Checkout:
 
     def terminate(self) -> None:
         """Give the connection back to be closed. The caller knows that its work is lost."""
-        if self.is_garbage:  # the collector may run in any thread, at any line
+        if self.is_detached:  # as by the garbage collector, which may run in any thread
             self.lease.end_from_any_thread()
         else:
             self.evict()
@@ -110,6 +110,13 @@ class LeasingDialect(DefaultDialect):
         if level == "AUTOCOMMIT":
             report_commit()  # any statement may be one
 
+    def reset_isolation_level(self, dbapi_conn: Any) -> None:
+        try:
+            super().reset_isolation_level(dbapi_conn)
+        except BaseException:
+            dbapi_conn.terminate()  # SQLAlchemy would not go on to give it back
+            raise
+
     def do_terminate(self, dbapi_connection: Any) -> None:
         dbapi_connection.terminate()
 
@@ -152,9 +159,9 @@ def _evict(connection: Checkout, record: object, error: object) -> None:
     connection.evict()
 
 
-@event.listens_for(LeasingPool, "reset")
-def _note_garbage(connection: Checkout, record: object, state: PoolResetState) -> None:
-    connection.is_garbage = not state.asyncio_safe
+@event.listens_for(LeasingPool, "close_detached")
+def _note_detached(connection: Checkout) -> None:
+    connection.is_detached = True
 
 
 def _awaiting_frame() -> FrameType | None:

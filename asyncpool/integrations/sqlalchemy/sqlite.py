@@ -12,10 +12,10 @@ from sqlalchemy import URL
 from sqlalchemy.dialects.sqlite import aiosqlite as base
 from sqlalchemy.util import await_only
 
-from asyncpool import Lease, Pool
+from asyncpool import Lease, Pool, UncommittedWork
 from asyncpool.integrations.sqlalchemy.checkout import Checkout, LeasingDialect
 
-#: The lease of the checkout that last had each connection with SQLAlchemy's SQL functions.
+#: For each connection that has SQLAlchemy's SQL functions, its last checkout.
 _last_checkout: weakref.WeakKeyDictionary[Any, weakref.ref[_Connection]] = (
     weakref.WeakKeyDictionary()
 )
@@ -37,6 +37,13 @@ class _Connection(Checkout, base.AsyncAdapt_aiosqlite_connection):
         if level is None:
             self.commit()  # as sqlite3 would, but not on the event loop's thread
         self.handle.isolation_level = level
+
+    def commit(self) -> None:
+        try:
+            super().commit()
+        except UncommittedWork:
+            self.rollback()  # SQLAlchemy takes a commit that failed to have ended the transaction
+            raise
 
     def rollback(self) -> None:
         if self.lease.conn is not None:  # else the pool has taken it back, and rolled back
