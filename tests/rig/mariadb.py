@@ -88,6 +88,7 @@ class MariaDB(Server):
             "bind_address": HOST,
             "port": self.port,
             "skip_name_resolve": 1,
+            "local_infile": 1,
             "max_connections": 250,
             "character_set_server": "utf8mb4",
         } | options

@@ -15,7 +15,7 @@ from asyncpool.base.config import Config
 from asyncpool.base.connector import Fault, SqlConnector
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.asyncmy import baseline, private
-from asyncpool.drivers.asyncmy.baseline import Settings, parse_settings
+from asyncpool.drivers.asyncmy.baseline import parse_settings
 from asyncpool.drivers.asyncmy.cancel import Canceller
 from asyncpool.drivers.asyncmy.connect import Server
 from asyncpool.drivers.asyncmy.handle import PROXIES, ConnectionReleased
@@ -119,14 +119,18 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
 
     def try_reset(self, conn: asyncmy.Connection, whole_session: bool) -> bool:
         session = session_of(conn)
-        if session.needs_cleanup or not session.is_at_rest or private.is_closed(session.conn):
+        if session.needs_cleanup or not session.is_at_rest:
             return False
         status = session.conn.server_status
         if not whole_session:
-            return not (status ^ session.clean_status) & (IN_TRANSACTION | AUTOCOMMIT)
+            is_changed = (status ^ session.clean_status) & (IN_TRANSACTION | AUTOCOMMIT)
+            return not (is_changed or session.has_backlog)
         if status & IN_TRANSACTION or not self._can_defer(session):
             return False  # a rollback may take long, so it is awaited under a deadline
-        session.send_reset()
+        try:
+            session.send_reset()
+        except errors.OperationalError:  # it is closed, which the awaited reset will report
+            return False
         return True
 
     def _can_defer(self, session: Session) -> bool:
@@ -180,7 +184,7 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         settings: Mapping[str, Any] | None,
     ) -> None:
         session = session_of(conn)
-        await session.run(_begin(session, readonly, isolation, parse_settings(settings or {})))
+        await session.run(_begin(session, readonly, isolation, settings))
 
     async def commit(self, conn: asyncmy.Connection) -> None:
         session = session_of(conn)
@@ -222,13 +226,13 @@ async def _is_read_only(session: Session) -> bool:
 
 
 async def _begin(
-    session: Session, readonly: bool, isolation: str | None, settings: Settings
+    session: Session, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
 ) -> None:
     conn = session.conn
     if conn.server_status & IN_TRANSACTION:
         await session.commit()  # what the setup hook began
-    if settings.variables:
-        await session.change_settings(settings)
+    if settings:
+        await session.change_settings(parse_settings(settings))
     if isolation:
         await conn.query(f"SET TRANSACTION ISOLATION LEVEL {isolation.replace('_', ' ')}")
     await conn.query("START TRANSACTION READ ONLY" if readonly else "START TRANSACTION")

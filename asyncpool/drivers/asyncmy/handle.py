@@ -220,12 +220,8 @@ def _streaming(name: str, *, starts: bool = False) -> Callable[..., Any]:
         if session.is_busy:
             raise overlap_error()
         result = result_of(cursor)
-        if (
-            not starts
-            and result
-            and result in session.open_streams
-            and not result.unbuffered_active
-        ):
+        was_skipped = result and result in session.open_streams and not result.unbuffered_active
+        if was_skipped and not starts:
             raise driver_errors.InterfaceError(
                 CR.CR_COMMANDS_OUT_OF_SYNC,
                 "the rest of this cursor's rows were skipped, for another use of its connection",

@@ -24,12 +24,25 @@ T = TypeVar("T")
 IN_TRANSACTION: int = SERVER_STATUS.SERVER_STATUS_IN_TRANS
 AUTOCOMMIT: int = SERVER_STATUS.SERVER_STATUS_AUTOCOMMIT
 
-# Stand-ins for error codes: a statement was cancelled, or a batch of them was.
-_CANCELLED, _BATCH_CANCELLED = -1, -2
+# Stand-ins for error codes: a statement was cancelled, a batch of them was, or a commit failed.
+_CANCELLED, _BATCH_CANCELLED, _COMMIT_FAILED = -1, -2, -3
 # If a transaction ends with one of these, it was rolled back: deadlock, lock wait timeout, snapshot
 # conflict, full lock table, failed commit, and their like in XA and clusters. Others may come from
 # a statement such as CREATE TABLE, which commits first.
-_ROLLS_BACK = (1213, 1205, 1020, 1206, 1180, 1402, 1613, 1614, 3101, 1637, _CANCELLED)
+_ROLLS_BACK = (
+    1213,
+    1205,
+    1020,
+    1206,
+    1180,
+    1402,
+    1613,
+    1614,
+    3101,
+    1637,
+    _CANCELLED,
+    _COMMIT_FAILED,
+)
 _UNSET = object()
 
 _TRACK_TRANSACTIONS = "SET SESSION session_track_transaction_info = 'STATE'"
@@ -67,9 +80,7 @@ class Session:
         self._unchecked_error: int | None = None  # one that may have ended the transaction
         self._has_lost_work = False
         self._restarts: dict[str, int] | None = None  # ROLLBACKs and BEGINs when it was lost
-        self.open_streams: set[object] = (
-            set()
-        )  # results that their cursors have not read to the end
+        self.open_streams: set[object] = set()  # results that their cursors have not finished
         self.statements: set[Any] = set()
         self._old_attributes: dict[str, object] = {}
         self._old_variables: dict[str, str] = {}
@@ -174,7 +185,7 @@ class Session:
             self._check_later(code)
 
     def _on_cancel(self) -> None:
-        if not self.is_busy:  # a hook has the bare connection, and would not wait for a recovery
+        if not self.is_busy:  # a hook has the bare connection, and would not wait for the canceller
             private.abort(self.conn)
         elif not private.is_closed(self.conn):
             # A stream that is cancelled as it opens closes its connection when it is collected.
@@ -230,6 +241,9 @@ class Session:
         self._is_committing = True
         try:
             await self.conn.commit()
+        except errors.Error:
+            self._check_later(_COMMIT_FAILED)
+            raise
         finally:
             self._is_committing = False
         self.status_is_stale = False
@@ -335,20 +349,22 @@ class Session:
         if self.needs_cleanup:
             self.restore_client()
         if self.pending_reset is None:  # else nothing has been sent since the last one
-            private.open_transport(self.conn).write(b"".join(self._usual_reset))
-            self.pending_reset = self._usual_reset
+            self._write_reset()
         private.forget_session(self.conn)
         self.conn.server_status = self.clean_status
         self._rows_written = 0
         self.has_backlog = True
+
+    def _write_reset(self) -> None:
+        private.open_transport(self.conn).write(b"".join(self._usual_reset))
+        self.pending_reset = self._usual_reset
 
     def _reset_failed(self, sent: list[bytes], failure: bytes) -> None:
         assert self.baseline is not None
         if sent is self.baseline.quick:
             # Where one borrower changes the database or the role, the next is likely to.
             self._usual_reset = self.baseline.full
-            private.open_transport(self.conn).write(b"".join(self._usual_reset))
-            self.pending_reset = self._usual_reset
+            self._write_reset()
             return
         private.abort(self.conn)
         if not self.baseline.has_database:

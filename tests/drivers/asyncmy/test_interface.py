@@ -328,6 +328,21 @@ async def test_a_commit_after_a_cancelled_one_does_not_hide_a_rollback(open_pool
     assert outside("select id from items") == []
 
 
+async def test_a_commit_after_a_failed_one_does_not_hide_a_rollback(open_pool, outside):
+    pool = await open_pool(max_size=2)
+    with pytest.raises(UncommittedWork):
+        async with pool.acquire() as backup, pool.transaction() as conn:
+            await rows(conn, "insert into items (id) values (1)")
+            await rows(backup, "flush tables with read lock")
+            commit = asyncio.create_task(conn.commit())
+            await eventually(lambda: outside(RUNNING.replace("insert", "commit")))
+            outside(f"kill query {conn.thread_id()}")
+            with pytest.raises(errors.Error):
+                await commit
+            await rows(backup, "unlock tables")
+    assert outside("select id from items") == []
+
+
 async def test_a_cancelled_commit_that_goes_through_is_a_success(open_pool, outside):
     pool = await open_pool(max_size=2)
     async with pool.acquire() as backup, pool.transaction() as conn:
@@ -346,3 +361,13 @@ async def test_a_swallowed_loss_of_the_connection_is_no_success(pool, outside, b
             with contextlib.suppress(errors.Error):
                 await rows(conn, "kill connection_id()")
     assert await pool.fetch("select * from items") == []
+
+
+async def test_a_load_from_a_file_that_is_cancelled_is_not_committed(open_pool, outside, tmp_path):
+    (tmp_path / "items").write_text("".join(f"{n}\t0\n" for n in range(200_000)))
+    pool = await open_pool(connect_args={"local_infile": True})
+    with pytest.raises(errors.OperationalError):
+        async with pool.transaction() as conn:
+            load = rows(conn, f"load data local infile '{tmp_path}/items' into table items")
+            await cancel_when_running(outside, load, "load data%")
+    assert await pool.fetchval("select count(*) from items") == 0

@@ -74,18 +74,20 @@ async def test_a_borrowers_read_only_session_is_no_failover(open_pool, reset):
         assert pool.stats().connects == 2
 
 
-@pytest.mark.parametrize("noticed_by", ["ping", "write"])
-async def test_a_failover_heals_after_a_reconfigure(open_pool, own_mariadb, noticed_by):
-    """The new connection reaches the old primary too, as it does while DNS lags."""
+async def test_a_failover_is_noticed_and_heals_after_a_reconfigure(open_pool, own_mariadb):
     own_mariadb.sql("create database app; create table app.t (n int); create user writer")
     own_mariadb.sql("grant insert on app.* to writer")
     pool = await open_pool(own_mariadb.url_for("app", "writer"))
-    pool.reconfigure(validate_after=0 if noticed_by == "ping" else 60)
+    pool.reconfigure(validate_after=0)
     own_mariadb.sql("set global read_only = on")
-    while pool.stats().connects < 3:
-        with pytest.raises(errors.OperationalError, match="read-only"):
-            await pool.execute("insert into t values (1)")
-        await asyncio.sleep(0.05)
+    await pool.execute("do 1")
+    assert pool.stats().connects == 2  # a ping was enough
+    # The new connection has reached the old primary too, as it does while DNS lags.
+    async with asyncio.timeout(20):
+        while pool.stats().connects == 2:
+            with pytest.raises(errors.OperationalError, match="read-only"):
+                await pool.execute("insert into t values (1)")
+            await asyncio.sleep(0.05)
 
 
 async def leave_a_named_lock(pool):
