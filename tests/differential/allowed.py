@@ -12,7 +12,7 @@ Three more need no rule, because the programs steer clear of them:
   prepared while the column was numeric. Here no column goes from fractions to integers.
 """
 
-from .program import Acquire, Call, Migrate, Savepoint, Shortcut, Swap, Transaction
+from .program import Acquire, Block, Call, Migrate, Shortcut, Swap, Transaction
 from .run import CONNECTION_LOST, Status
 
 UNCOMMITTED_WORK = "UncommittedWork"
@@ -38,11 +38,11 @@ def agree(got, right):
 
 
 def ends_comparison(got, right, earlier):
-    """Tell whether the pool may take an argument that the bare connection refuses.
-
-    Nothing tells a client that a column was retyped. A prepared statement goes on taking the old
-    type, which the server converts. The two databases then differ for good.
-    """
+    """Tell whether the pool may succeed where the bare connection fails, and part ways with it."""
+    if str(right.error).endswith("26000"):
+        return True  # the borrower deallocated a statement that the bare driver had cached
+    # Nothing tells a client that a column was retyped. A prepared statement goes on taking
+    # arguments of the old type, which the server converts.
     was_retyped = any(
         isinstance(outcome.step, Migrate) and "alter column n type" in outcome.step.sql
         for outcome in earlier
@@ -59,7 +59,7 @@ def may_refuse(got, right, earlier, refused):
         # Some errors make SQLite roll back. Going on would commit half of a transaction.
         return right.state.status is Status.ABORTED
     if isinstance(got.step, Call) and got.error and _sqlite_refuses(got.step.sql, right.state):
-        return got.error.startswith("Refusal")
+        return "Refusal(" in got.error
     if got.error is not None and got.error.endswith("26000"):
         return _has_deallocated_in_a_function(right, earlier)
     # Keeping statements prepared has this price, in the drivers' own pools too.
@@ -103,24 +103,24 @@ def _is_first_error_since_migration(earlier, refused):
 def must_report_loss(right):
     """Success means committed, even where the driver rolls back in silence."""
     state = right.state
-    if right.error is not None:
-        return False
-    if isinstance(right.step, Transaction):
-        return state.status is Status.ABORTED or state.is_dead
-    if isinstance(right.step, Acquire):
-        return state.has_written
     # asyncpg's `execute("commit")` is not silent: it returns "ROLLBACK".
-    commits = isinstance(right.step, Savepoint) or right.step == Call("commit")
-    return (
-        commits and right.value == "None" and state.status is Status.ABORTED and state.has_written
-    )
+    if right.value != "None" or not state.has_written:
+        return False
+    if isinstance(right.step, Acquire):
+        return True
+    if isinstance(right.step, Transaction) and state.is_dead:
+        return True
+    return _is_ending(right.step) and state.status is Status.ABORTED
+
+
+def _is_ending(step):
+    return isinstance(step, Block) or step == Call("commit")
 
 
 def _may_report_loss(right):
     """A pool cannot always ask whether there was work to lose, and then assumes that there was."""
     state = right.state
-    is_ending = isinstance(right.step, Acquire | Transaction | Savepoint)
-    if not (is_ending or right.step == Call("commit")):
+    if not _is_ending(right.step):
         return False
     if state.is_dead:
         return right.error in (None, CONNECTION_LOST)

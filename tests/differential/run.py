@@ -267,6 +267,8 @@ class BareRun(Run):
                     yield conn
             else:
                 yield conn
+                if self.driver.leaving_means_rollback:
+                    self._state = State(lease, is_dead=self._state.is_dead)
         finally:
             await self.driver.close(conn)
 
@@ -284,8 +286,7 @@ class BareRun(Run):
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
-            await self.driver.interrupt(conn, self.database)
-            await asyncio.gather(running, return_exceptions=True)
+            await self.driver.interrupt(conn, self.database, running)
             raise
 
     async def perform(self, conn, step):

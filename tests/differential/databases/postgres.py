@@ -78,12 +78,13 @@ USER_TYPES = Topic(
 )
 FUNCTIONS = Topic(
     schema=(
-        function("price(x int) returns int", "return x * 2"),
+        function("rate() returns int immutable", "return 2"),
+        function("price(x int) returns int", "return x * rate()"),
         function("add(x int) returns void", "insert into t (n) values (x)"),
     ),
     statements=(Read("select price(?)", 1, 2), Statement("select add(?)", 1, 2), SELECT_ALL),
     migrations=(
-        function("price(x int) returns int", "return x * 3"),
+        function("rate() returns int immutable", "return 3"),
         "drop function price; " + function("price(x int) returns text", "return x || ' euros'"),
         "drop function price; " + function("price(x numeric) returns numeric", "return x / 4"),
         function("add(x int) returns void", "insert into t (n) values (-x)"),

@@ -1,5 +1,7 @@
 """aiosqlite."""
 
+import asyncio
+
 import aiosqlite
 
 from ..databases.sqlite import SQLite
@@ -51,8 +53,9 @@ class Aiosqlite(Driver):
         begin = "begin" if lease.readonly else "begin immediate"
         await conn.executescript(f"{settings} {begin}; {settings}")
 
-    async def interrupt(self, conn, database):
+    async def interrupt(self, conn, database, running):
         await conn.interrupt()
+        await asyncio.gather(running, return_exceptions=True)
 
     async def script(self, conn, sql):
         await conn.executescript(sql)

@@ -1,5 +1,6 @@
 """What the drivers have in common. The defaults suit one in the style of the DB-API."""
 
+import asyncio
 import contextlib
 
 import asyncpool
@@ -18,6 +19,7 @@ class Driver:
     """
 
     needs_init = False
+    leaving_means_rollback = False
 
     def __init__(self, name, **pool_options):
         self.name, self.pool_options = name, pool_options
@@ -76,8 +78,9 @@ class Driver:
     async def start_shortcut(self, conn, call):
         pass
 
-    async def interrupt(self, conn, database):
+    async def interrupt(self, conn, database, running):
         await database.interrupt()
+        await asyncio.gather(running, return_exceptions=True)
 
     async def script(self, conn, sql):
         await self.execute(conn, sql, ())

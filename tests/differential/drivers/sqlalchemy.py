@@ -13,7 +13,6 @@ from asyncpool.integrations import sqlalchemy as integration
 
 from ..generate import Copy, Read, Statement, Write
 from ..program import Transaction
-from ..run import Status
 from .base import Driver
 
 
@@ -27,6 +26,7 @@ class SQLAlchemy(Driver):
         Copy: (),
     }
     client_changes = ("set_autocommit", "set_serializable")
+    leaving_means_rollback = True
 
     def __init__(self, name, inner, scheme):
         super().__init__(name)
@@ -94,13 +94,12 @@ class SQLAlchemy(Driver):
     async def script(self, conn, sql):
         await self.inner.script(await _driver_connection(conn), sql)
 
-    async def interrupt(self, conn, database):
-        await self.inner.interrupt(await _driver_connection(conn), database)
+    async def interrupt(self, conn, database, running):
+        await self.inner.interrupt(await _driver_connection(conn), database, running)
+        await conn.invalidate()
 
     async def status(self, conn, database, before, failed):
-        status = await self.inner.status(await _driver_connection(conn), database, before, failed)
-        # Leaving `engine.connect()` is SQLAlchemy's way to ask for a rollback.
-        return status if status in (Status.IDLE, Status.ABORTED) else Status.READING
+        return await self.inner.status(await _driver_connection(conn), database, before, failed)
 
     async def begin(self, conn):
         await conn.begin()
