@@ -72,7 +72,7 @@ async def test_a_block_whose_connection_was_lost_is_no_success(pool):
     with pytest.raises(UncommittedWork):
         async with pool.acquire() as conn, conn.transaction():
             await conn.execute(INSERT, [1])
-            with pytest.raises(psycopg.errors.AdminShutdown):
+            with pytest.raises(psycopg.OperationalError, match="administrator command"):
                 await conn.execute("select pg_terminate_backend(pg_backend_pid())")
     assert await ids(pool) == []
 
@@ -206,8 +206,10 @@ async def leave_stream(conn):
 
 
 async def leave_notifies(conn):
-    await conn.execute("listen news; notify news")
+    await conn.execute("listen news")
     await conn.commit()
+    with psycopg.connect(conn.info.dsn) as other:
+        other.execute("notify news")
     notifies = conn.notifies()
     await anext(notifies)
     return notifies
