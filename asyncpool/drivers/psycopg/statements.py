@@ -44,9 +44,10 @@ class Statements:
         self.has_work = False
         #: Whether the reset's own prepared statement exists, as far as is known.
         self.is_check_prepared = False
+        #: Whether the scope has probably changed, and the server has not been asked since.
+        self.is_changed = False
         self._last: private.Query | None = None
         self._reports: list[bytes | None] = []
-        self._is_changed = False  # the scope may have changed, and the server has not been asked
         self._ran_ddl = False
         # Both are part of the cache's keys. Statements whose keys are left behind age out.
         self._generation = 0
@@ -56,7 +57,7 @@ class Statements:
     def _key(self, query: private.Query) -> Hashable:
         if self.record is not None:
             self.record(_texts(query))
-        is_for_this_lease = self._is_changed or (0 in query.types and _has_untyped_fraction(query))
+        is_for_this_lease = self.is_changed or (0 in query.types and _has_untyped_fraction(query))
         scope = self.plans and self.plans.scope
         return query.query, query.types, scope, self._generation, is_for_this_lease and self._lease
 
@@ -73,19 +74,24 @@ class Statements:
         text = query if isinstance(query, str) else self._text_of(query)
         effect = plans.effects.of(text, may_be_script=True)
         if self._pgconn.pipeline_status:  # in which the server cannot be asked
-            if self._is_changed and effect in (Effect.NONE, Effect.UNKNOWN):
+            if self.is_changed and effect in (Effect.NONE, Effect.UNKNOWN):
                 yield from private.queue_command(self._conn, DISCARD_PLANS)
+                effect = Effect.SCRIPT
         elif plans.needs_check(effect) and self._pgconn.transaction_status != ABORTED:
-            yield from plans.check(effect, self._fetch).__await__()
-            self._is_changed &= effect is Effect.SCRIPT
+            yield from self.check(effect)
         self.note(effect, text)
+
+    def check(self, effect: Effect) -> PQGen[None]:
+        """Ask the server for the scope, ahead of a statement that has `effect`."""
+        assert self.plans is not None
+        yield from self.plans.check(effect, self._fetch).__await__()
+        self.is_changed &= effect is Effect.SCRIPT
 
     def note(self, effect: Effect, text: str = "") -> None:
         """Say that a statement is about to run."""
         if self.plans is not None:
             self.plans.note(effect, text)
-        if effect in _CHANGES:
-            self._is_changed = True
+            self.is_changed |= effect in _CHANGES
         if effect is Effect.DDL:
             self._ran_ddl = True
             self.expire()
@@ -142,7 +148,7 @@ class Statements:
     def reset(self) -> bool:
         """Return to the baseline, and say whether the reset must include DISCARD PLANS."""
         assert self.plans is not None
-        self._is_changed = False
+        self.is_changed = False
         self._note_reports(self.plans)
         return self.plans.reset()
 

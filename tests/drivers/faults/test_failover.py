@@ -105,11 +105,22 @@ async def test_a_pool_on_a_read_only_server_is_not_churned_by_refused_writes(dri
     assert await full_capacity(driver, pool) == sessions
 
 
+async def test_one_borrowers_read_only_default_replaces_no_other_connection(driver, db):
+    pool = await db.open(max_size=3, reset="transaction")
+    sessions = await full_capacity(driver, pool)
+    async with pool.acquire() as conn:
+        await driver.run(conn, "set default_transaction_read_only = on")
+        with pytest.raises(driver.error, match="read-only"):
+            await driver.run(conn, INSERT, 1, "refused")
+    assert await full_capacity(driver, pool) == sessions
+
+
+@pytest.mark.parametrize("reset", ["session", "transaction"])
 async def test_connections_that_reached_the_old_primary_again_move_on_too(
-    driver, db, spare_db, relay
+    driver, db, spare_db, relay, reset
 ):
     address = relay(spare_db.url)
-    pool = await filled(await spare_db.open(address.url, max_size=2))
+    pool = await filled(await spare_db.open(address.url, max_size=2, reset=reset))
     before = spare_db.sessions()
     spare_db.server.configure(default_transaction_read_only="on")
 
@@ -120,6 +131,8 @@ async def test_connections_that_reached_the_old_primary_again_move_on_too(
 
     assert not await write()
     await eventually(lambda: len(spare_db.sessions() - before) == 2)
+    await filled(pool)
+    pool.reconfigure(acquire_timeout=20)  # which must not forget that the pool could write
     address.target_port = db.server.port  # as DNS does, a little late
     await eventually(write, interval=0.05)
     assert await db.committed(pool) == [1]

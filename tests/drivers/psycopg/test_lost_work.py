@@ -49,7 +49,9 @@ async def connection_block(pool):
         yield conn
 
 
-@pytest.mark.parametrize("slow", [slow_statement, slow_batch, slow_pipeline, slow_stream, slow_copy])
+@pytest.mark.parametrize(
+    "slow", [slow_statement, slow_batch, slow_pipeline, slow_stream, slow_copy]
+)
 @pytest.mark.parametrize("block", [lambda pool: pool.transaction(), own_block, connection_block])
 async def test_a_caught_timeout_is_no_success(open_pool, block, slow):
     pool = await open_pool(validation_timeout=10)

@@ -27,7 +27,9 @@ async def test_a_connection_class_keeps_its_own_methods(url):
             await super().close()
             closed.append(self.closed)
 
-    async with asyncpool.create_pool(PsycopgConnector(url, connection_class=Mine), max_size=1) as pool:
+    async with asyncpool.create_pool(
+        PsycopgConnector(url, connection_class=Mine), max_size=1
+    ) as pool:
         async with pool.acquire() as conn:
             assert isinstance(conn, Mine)
             assert await conn.answer() == 42
@@ -36,7 +38,9 @@ async def test_a_connection_class_keeps_its_own_methods(url):
 
 def test_a_psycopg_without_a_private_name_is_refused_on_import():
     code = "import psycopg; del psycopg.errors.error_from_result; import asyncpool.drivers.psycopg"
-    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    process = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=False
+    )
     assert "ImportError: asyncpool cannot work with psycopg" in process.stderr
 
 
@@ -60,7 +64,9 @@ async def test_an_idle_pool_refills_after_its_sessions_are_ended(postgres, url, 
 
 
 @pytest.mark.parametrize("was_read", [False, True])
-@pytest.mark.parametrize("call", [lambda conn: conn.execute("select 1"), lambda conn: conn.commit()])
+@pytest.mark.parametrize(
+    "call", [lambda conn: conn.execute("select 1"), lambda conn: conn.commit()]
+)
 async def test_the_servers_reason_for_ending_a_session_reaches_the_borrower(
     postgres, url, pool, call, was_read
 ):

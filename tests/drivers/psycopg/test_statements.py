@@ -105,7 +105,13 @@ async def test_each_tenant_keeps_its_own_statements(pool, outside, by_sql):
         ("int", "numeric", 1, Decimal("19.99"), Decimal("19.99")),
         ("int", "numeric", "1", "19.99", Decimal("19.99")),
         ("real", "float8", "0.5", "0.1234567891", 0.1234567891),
-        ("date", "timestamp", "2024-01-01", "2024-01-02 10:30", datetime.datetime(2024, 1, 2, 10, 30)),
+        (
+            "date",
+            "timestamp",
+            "2024-01-01",
+            "2024-01-02 10:30",
+            datetime.datetime(2024, 1, 2, 10, 30),
+        ),
         ("int", "bigint", 1, 2**40, 2**40),
     ],
 )
