@@ -70,8 +70,10 @@ class PostgresConnector(SqlConnector[Conn], Generic[Conn, Session]):
 
     def configure(self, config: Config) -> None:
         check_options(config)
-        given = config.connect_args
-        self._checked_arguments(config, given if isinstance(given, Mapping) else {})
+        given = config.connect_args if isinstance(config.connect_args, Mapping) else {}
+        self._connect_arguments(config, given, transaction_mode=self._is_transaction_mode(config))
+        if self._sessions:  # otherwise the next `connect` fails
+            self._refuse_session_state(config)
         super().configure(config)
         if self._found_mode == "session":  # the new options may lead to another pooler
             self._found_mode = None
@@ -79,20 +81,19 @@ class PostgresConnector(SqlConnector[Conn], Generic[Conn, Session]):
     def _is_transaction_mode(self, config: Config) -> bool:
         return config.pgbouncer or self._found_mode == "transaction"
 
-    def _checked_arguments(self, config: Config, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        transaction_mode = self._is_transaction_mode(config)
-        if transaction_mode and not config.pgbouncer and (config.settings or config.init):
+    def _refuse_session_state(self, config: Config) -> None:
+        if self._found_mode == "transaction" and (config.settings or config.init):
             raise ConfigError(
                 f"{_FOUND_TRANSACTION_MODE}, so what {'settings' if config.settings else 'init'} "
                 "sets would reach other clients. Pass pgbouncer=True, and set a role or the like "
                 "with pool.transaction(settings=...)"
             )
-        return self._connect_arguments(config, given, transaction_mode=transaction_mode)
 
     async def connect(self, **given: Any) -> Conn:
         config = self.config
         transaction_mode = self._is_transaction_mode(config)
-        arguments = self._checked_arguments(config, given)
+        self._refuse_session_state(config)
+        arguments = self._connect_arguments(config, given, transaction_mode=transaction_mode)
         conn = await self._open(arguments)
         session = self._session(conn)
         try:

@@ -22,6 +22,8 @@ Connection = psycopg.AsyncConnection[Any]
 BlockType = _AsyncGeneratorContextManager
 #: What an exchange waits for, and is told is ready.
 READ, WRITE = int(waiting.WAIT_R), int(waiting.WAIT_W)
+#: An exchange that yields this goes on at once.
+PAUSE = waiting.WAIT_W
 
 
 class Query(Protocol):

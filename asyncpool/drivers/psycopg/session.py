@@ -18,6 +18,7 @@ from asyncpool.drivers import postgres
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, TEMP_QUERY
 from asyncpool.drivers.postgres.session import PostgresSession
 from asyncpool.drivers.psycopg import private
+from asyncpool.drivers.psycopg.cancel import request_cancel
 from asyncpool.drivers.psycopg.statements import Statements
 from asyncpool.drivers.psycopg.waiter import ABORTED, ACTIVE, BROKEN, IDLE, IN_TRANSACTION, Waiter
 
@@ -46,7 +47,7 @@ class PooledConnection(private.Hooked):
         if self.pgconn.transaction_status == ACTIVE:
             try:
                 async with asyncio.timeout(waiter.cancel_timeout):
-                    await self.cancel_safe()
+                    await request_cancel(self)
             except (psycopg.Error, TimeoutError):
                 waiter.drop()
 
@@ -90,7 +91,7 @@ class Session(PostgresSession):
 
     @property
     def announced_pid(self) -> int:
-        return self.pgconn.backend_pid
+        return self.conn.info.backend_pid
 
     def reported(self, name: str) -> str | None:
         return self.conn.info.parameter_status(name)

@@ -22,6 +22,7 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn
 
 from asyncpool.drivers.psycopg import private
+from asyncpool.drivers.psycopg.cancel import request_cancel
 from asyncpool.drivers.psycopg.private import READ, WRITE, generators
 
 Result = TypeVar("Result")
@@ -193,7 +194,7 @@ class Waiter:
         async with asyncio.timeout(self.cancel_timeout):
             if after is not None:
                 await after
-            await self._conn.cancel_safe()
+            await request_cancel(self._conn)
             # With nothing ready, `gen` says again what it is waiting for.
             reply = self._continue(gen, self._registered_for)
             self._on_ready(0)
@@ -201,7 +202,7 @@ class Waiter:
                 while not reply.done():
                     await asyncio.wait([reply], timeout=_CANCEL_AGAIN_AFTER)
                     if not reply.done():
-                        await self._conn.cancel_safe()
+                        await request_cancel(self._conn)
             finally:
                 self._exchange = None
                 if reply.done():
@@ -251,7 +252,7 @@ def _left_pipeline_mode(pgconn: PGconn) -> bool:
 
 
 def _skip_pipeline(pgconn: PGconn) -> PQGen[None]:
-    yield WRITE
+    yield private.PAUSE
     pgconn.pipeline_sync()
     yield from generators.send(pgconn)
     while pgconn.transaction_status != BROKEN and not _left_pipeline_mode(pgconn):
@@ -259,7 +260,7 @@ def _skip_pipeline(pgconn: PGconn) -> PQGen[None]:
 
 
 def _skip_results(pgconn: PGconn) -> PQGen[None]:
-    yield WRITE
+    yield private.PAUSE
     results = yield from generators.execute(pgconn)
     if results and results[-1].status == pq.ExecStatus.COPY_OUT:
         while isinstance((yield from generators.copy_from(pgconn)), memoryview):

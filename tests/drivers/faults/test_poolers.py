@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from asyncpool import ConfigError
-from tests.conformance.drivers import POSTGRES, on
+from tests.drivers.conformance.drivers import POSTGRES, on
 from tests.rig import PgBouncer
 from tests.rig.ports import HOST, with_port
 
