@@ -362,6 +362,7 @@ def committed(*statements):
 
 
 LOCKS = "select count(*) from pg_locks where locktype = 'advisory' and pid = pg_backend_pid()"
+MIDNIGHT = "select timestamptz '2024-01-02'"
 ROWS = "select count(*) from t"
 STAGE = """
     create function stage() returns int language plpgsql
@@ -416,6 +417,17 @@ LEASES = {
         ["select set_config('app.tenant', '1', true)", TENANT],
         ["set local app.tenant = 2; select 1", TENANT],
         ["set app.tenant = 3", *committed("set local app.tenant = 4", TENANT), TENANT],
+    ],
+    "time zones": [
+        [*committed("set local timezone = 'Asia/Tokyo'", MIDNIGHT), MIDNIGHT],
+        [MIDNIGHT, "set timezone = 'America/Lima'", MIDNIGHT],
+        [MIDNIGHT],
+    ],
+    "a temp table hides a real one": [
+        [COUNT],
+        [*committed("create temp table orders () on commit drop", COUNT), COUNT],
+        ["create temp table orders ()", COUNT],
+        [COUNT],
     ],
     "session settings": [
         [*committed("set app.tenant = 1", "set local app.tenant = 2"), TENANT],

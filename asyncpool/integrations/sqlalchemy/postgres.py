@@ -96,7 +96,8 @@ class _DriverConnection:
         return getattr(self._handle, name)
 
     def transaction(self, *, readonly: bool = False, isolation: Any = None, **mode: Any) -> Any:
-        if mode.get("deferrable") or self._handle.is_in_transaction():
+        conn = self._lease.conn
+        if mode.get("deferrable") or conn is None or conn.is_in_transaction():
             return self._handle.transaction(readonly=readonly, isolation=isolation, **mode)
         return _Transaction(self._lease, self._connector, readonly, isolation)
 
@@ -113,12 +114,17 @@ class _DriverConnection:
     async def executemany(self, sql: str, rows: Sequence[Any]) -> None:
         await self._run(self._dialect.statements.executemany, sql, rows)
 
-    async def _run(self, operation: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+    def _run(self, operation: Callable[..., Awaitable[Any]], *args: Any) -> Awaitable[Any]:
         dialect = self._dialect
-        if dialect.schema_loaded_at != (changed_at := schema_changed_at(dialect)):
-            await self._handle.reload_schema_state()  # on every connection of the pool
-            dialect.schema_loaded_at = changed_at
-        return await self._lease.call(self._connector.run, operation, *args)
+        if dialect.schema_loaded_at != schema_changed_at(dialect):
+            return self._reload_and_run(operation, *args)
+        return self._lease.call(self._connector.run, operation, *args)
+
+    async def _reload_and_run(self, *call: Any) -> Any:
+        changed_at = schema_changed_at(self._dialect)
+        await self._handle.reload_schema_state()  # on every connection of the pool
+        self._dialect.schema_loaded_at = changed_at
+        return await self._run(*call)
 
 
 class _Cursor(base.AsyncAdapt_asyncpg_cursor):
@@ -151,19 +157,15 @@ class Dialect(LeasingDialect, base.PGDialect_asyncpg):
         self.schema_loaded_at = schema_changed_at(self)
 
     def wrap(self, lease: Lease[Any], handle: Any) -> Checkout:
+        if not self.statements.codecs:
+            # Record SQLAlchemy's codecs, which it would set for every borrower of the connection.
+            recorder = SimpleNamespace(set_type_codec=self._record_codec)
+            super().on_connect()(_Connection(self.dbapi, recorder))
         driver = _DriverConnection(self, lease, _connector(self.source), handle)
         return _Connection(self.dbapi, driver, prepared_statement_cache_size=0)
 
-    def on_connect(self) -> Callable[[Any], None]:
-        """Record SQLAlchemy's codecs, which it would set for every borrower of the connection."""
-        set_codecs = super().on_connect()
-        codecs = self.statements.codecs
+    def on_connect(self) -> None:
+        return None
 
-        async def record(typename: str, **options: Any) -> None:
-            codecs[typename] = options
-
-        def record_once(_: object) -> None:
-            if not codecs:
-                set_codecs(_Connection(self.dbapi, SimpleNamespace(set_type_codec=record)))
-
-        return record_once
+    async def _record_codec(self, typename: str, **options: Any) -> None:
+        self.statements.codecs[typename] = options
