@@ -145,7 +145,7 @@ def find_layer(kind: type, app: object) -> Any:
     return app
 
 
-def wrap(app: Starlette, routes: ASGIApp, log: OverloadLog) -> ASGIApp:
+def wrap(app: Starlette, routes: ASGIApp, log: OverloadLog) -> _Middleware:
     """Put the layer that commits around some of the app's routes."""
     # The handlers for 500 and `Exception` run outside all middleware.
     handlers = {key: h for key, h in app.exception_handlers.items() if key not in (500, Exception)}
