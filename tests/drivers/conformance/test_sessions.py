@@ -187,7 +187,8 @@ async def test_no_error_log_or_repr_shows_the_password(db, server, caplog, fault
     if fault == "closed port":
         url = with_port(url, free_port())
     options = {} if in_url else {"connect_args": {"password": secret}}
-    with pytest.raises(Exception, match=r"(?i)stranger|connect") as at_open:
+    # MySQL 8.4 picks a login plugin at random for an unknown user, which may be one that is off.
+    with pytest.raises(Exception, match=r"(?i)stranger|connect|plugin") as at_open:
         await db.create_pool(url, **options)
     pool = await db.create_pool(url, open_timeout=None, **options)
     await eventually(lambda: pool.stats().connect_failures)
