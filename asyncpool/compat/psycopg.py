@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from sys import _getframe
 from time import monotonic
-from typing import Any, Self, TypeVar
+from typing import Any, Self, cast
 
 import psycopg
 import psycopg_pool
 from psycopg_pool import PoolClosed, PoolTimeout, TooManyRequests
+from psycopg_pool.abc import ACT
 
 import asyncpool
 from asyncpool import CloseReason, Lease, Listener
@@ -21,8 +22,6 @@ from asyncpool.base.config import Hook
 from asyncpool.drivers.psycopg import PsycopgConnector
 
 __all__ = ["AsyncConnectionPool", "PoolClosed", "PoolTimeout", "TooManyRequests"]
-
-Conn = TypeVar("Conn", bound=psycopg.AsyncConnection[Any])
 
 _NOT_THE_USER = ("psycopg_pool", "contextlib", __name__)
 _PAUSE_AFTER_FAILED_CHECKS = 0.1
@@ -40,20 +39,20 @@ class _ClosingLease(Lease[Any]):
         super().close()
 
 
-class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[Conn]):
+class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[ACT]):
     """A `psycopg_pool.AsyncConnectionPool` whose connections an `asyncpool.Pool` keeps.
 
     It takes psycopg_pool's arguments, and as `options` those of asyncpool's that have another name.
     """
 
     #: The pool underneath, for `holders()`, `health()`, `stats()` and the exporters.
-    native: asyncpool.Pool[Conn]
+    native: asyncpool.Pool[ACT]
 
     def __init__(
         self,
         conninfo: Any = "",
         *,
-        connection_class: type[Any] = psycopg.AsyncConnection,
+        connection_class: type[ACT] = cast("type[ACT]", psycopg.AsyncConnection),
         kwargs: Any = None,
         min_size: int = 4,
         max_size: int | None = None,
@@ -120,7 +119,7 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[Conn]):
             self.native.add_listener(_OutageTimer(self))
 
         self._check_hook = check
-        self._leases: weakref.WeakKeyDictionary[Conn, Lease[Conn]] = weakref.WeakKeyDictionary()
+        self._leases: weakref.WeakKeyDictionary[ACT, Lease[ACT]] = weakref.WeakKeyDictionary()
         self._requests_made = 0
         self._popped_totals: dict[str, int] = {}
         self._background: set[asyncio.Future[Any]] = set()
@@ -132,14 +131,17 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[Conn]):
 
     @property
     def min_size(self) -> int:
+        """The fewest connections that the pool keeps."""
         return self.native.config.min_total
 
     @property
     def max_size(self) -> int:
+        """The most connections that the pool makes."""
         return self.native.config.max_size
 
     @property
     def closed(self) -> bool:
+        """Whether the pool has been closed, or not yet opened."""
         return self._was_closed or not self._was_opened
 
     async def open(self, wait: bool = False, timeout: float = 30.0) -> None:
@@ -175,7 +177,7 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[Conn]):
         closing = self._start(self.native.close())
         await asyncio.wait([closing], timeout=0 if self.native.stats().in_use else timeout)
 
-    async def getconn(self, timeout: float | None = None) -> Conn:
+    async def getconn(self, timeout: float | None = None) -> ACT:
         """Borrow a connection, to be given back with `putconn`. `connection()` does both."""
         limit = self.timeout if timeout is None else timeout
         deadline, failed_checks = monotonic() + limit, 0
@@ -198,7 +200,7 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[Conn]):
             conn, failed_checks = await self._borrow(left), failed_checks + 1
         return conn
 
-    async def putconn(self, conn: Conn) -> None:
+    async def putconn(self, conn: ACT) -> None:
         """Give back a connection from `getconn`. An open transaction is rolled back."""
         if conn not in self._leases:
             raise ValueError(
@@ -253,7 +255,7 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[Conn]):
             "connections_lost": stats.closes[CloseReason.PING_FAILED],
         }
 
-    async def _borrow(self, timeout: float) -> Conn:
+    async def _borrow(self, timeout: float) -> ACT:
         await self._require_open()
         caller = _getframe(1)
         while caller.f_back and caller.f_globals.get("__name__", "").startswith(_NOT_THE_USER):

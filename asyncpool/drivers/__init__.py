@@ -50,3 +50,12 @@ def connector_for(url: object) -> Connector[Any]:
             return connector
     known = ", ".join(f"{schemes[0]}://" for _, _, schemes in _DRIVERS.values())
     raise ConfigError(f"no driver for {scheme}://; use one of {known}, or pass a Connector")
+
+
+def driver_of(connector: object) -> str | None:
+    """The driver behind one of our connectors or a subclass, told without importing any other."""
+    for kind in type(connector).__mro__:
+        package, _, driver = kind.__module__.removesuffix(".connector").rpartition(".")
+        if package == __name__:
+            return driver
+    return None

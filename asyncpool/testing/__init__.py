@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
 
 from asyncpool import Pool, PoolError
 from asyncpool.base.connector import Conn
+from asyncpool.drivers import driver_of
 
 __all__ = ["rollback"]
 
@@ -20,9 +19,10 @@ async def rollback(pool: Pool[Conn]) -> AsyncIterator[Pool[Conn]]:
     On SQLite, borrowers get a copy of the database. On asyncpg, they share one
     transaction that never commits. A pool that is not open is opened for the block.
     """
-    if _is_on(pool, "aiosqlite", "AiosqliteConnector"):
+    driver = driver_of(pool.connector)
+    if driver == "aiosqlite":
         from asyncpool.testing.sqlite import isolated_connector
-    elif _is_on(pool, "asyncpg", "AsyncpgConnector"):
+    elif driver == "asyncpg":
         from asyncpool.testing.postgres import isolated_connector
     else:
         raise PoolError(
@@ -35,9 +35,3 @@ async def rollback(pool: Pool[Conn]) -> AsyncIterator[Pool[Conn]]:
         connector, config = await stack.enter_async_context(isolated_connector(pool))
         await stack.enter_async_context(pool.served_by(connector, config))
         yield pool
-
-
-def _is_on(pool: Pool[Any], driver: str, connector: str) -> bool:
-    """Tell without importing a driver that the pool does not use."""
-    module = sys.modules.get(f"asyncpool.drivers.{driver}")
-    return isinstance(pool.connector, getattr(module, connector, ()))

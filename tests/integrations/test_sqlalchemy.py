@@ -341,8 +341,9 @@ async def test_the_documented_fastapi_dependency_commits_first(url, engine, monk
     client = httpx.AsyncClient(transport=transport, base_url="http://app")
     async with app.router.lifespan_context(app), client:
         replies = [await client.post(path) for path in ("/items/a", "/later/b", "/later/a")]
-        example["pool"].reconfigure(max_size=1, acquire_timeout=0.01)
+        example["pool"].reconfigure(max_size=1)
         async with example["pool"].acquire():
+            example["pool"].reconfigure(acquire_timeout=0.01)
             replies += [await client.post(path) for path in ("/items/c", "/later/d")]
     assert [reply.status_code for reply in replies] == [200, 200, 500, 503, 503]
     assert await scalar(engine, COUNT) == 2

@@ -9,6 +9,7 @@ from sqlalchemy.dialects import registry
 from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
 
 from asyncpool import ConfigError, Pool
+from asyncpool.drivers import driver_of
 from asyncpool.integrations.sqlalchemy.checkout import CheckoutTimeout, LeasingPool
 
 __all__ = ["CheckoutTimeout", "create_async_engine"]
@@ -41,21 +42,12 @@ def create_async_engine(pool: Pool[Any], **engine_options: Any) -> sqlalchemy_as
     for name in engine_options:
         if name in _POOL_OPTIONS:
             raise ConfigError(f"{name} has no effect here; see the pool's {_POOL_OPTIONS[name]}")
-    module = _dialect_module(pool)
+    module = _DIALECT_MODULES.get(driver_of(pool.connector) or "")
+    if module is None:
+        kind = type(pool.connector).__name__
+        raise ConfigError(f"SQLAlchemy needs a pool on asyncpg or aiosqlite, not on {kind}")
     url = importlib.import_module(module).engine_url(pool)
     registry.register(url.drivername.replace("+", "."), module, "Dialect")
     return sqlalchemy_asyncio.create_async_engine(
         url, poolclass=LeasingPool, source=pool, **engine_options
-    )
-
-
-def _dialect_module(pool: Pool[Any]) -> str:
-    """Tell the pool's driver without importing any other."""
-    for kind in type(pool.connector).__mro__:
-        for driver, module in _DIALECT_MODULES.items():
-            if kind.__module__.startswith(f"asyncpool.drivers.{driver}"):
-                return module
-    raise ConfigError(
-        f"SQLAlchemy needs a pool on {' or '.join(_DIALECT_MODULES)}, "
-        f"not on {type(pool.connector).__name__}"
     )

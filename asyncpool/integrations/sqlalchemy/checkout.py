@@ -112,7 +112,7 @@ class LeasingDialect(DefaultDialect):
 
     def reset_isolation_level(self, dbapi_conn: Any) -> None:
         try:
-            super().reset_isolation_level(dbapi_conn)
+            super().reset_isolation_level(dbapi_conn)  # type: ignore[no-untyped-call]
         except BaseException:
             dbapi_conn.terminate()  # SQLAlchemy would not go on to give it back
             raise
