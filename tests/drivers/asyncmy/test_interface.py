@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from importlib.metadata import version
 
 import pytest
 from asyncmy import errors
@@ -363,11 +364,14 @@ async def test_a_swallowed_loss_of_the_connection_is_no_success(pool, outside, b
     assert await pool.fetch("select * from items") == []
 
 
+@pytest.mark.skipif(version("asyncmy") == "0.2.17", reason="its own LOAD DATA LOCAL is broken")
 async def test_a_load_from_a_file_that_is_cancelled_is_not_committed(open_pool, outside, tmp_path):
     (tmp_path / "items").write_text("".join(f"{n}\t0\n" for n in range(200_000)))
-    pool = await open_pool(connect_args={"local_infile": True})
-    with pytest.raises(errors.OperationalError):
-        async with pool.transaction() as conn:
-            load = rows(conn, f"load data local infile '{tmp_path}/items' into table items")
-            await cancel_when_running(outside, load, "load data%")
-    assert await pool.fetchval("select count(*) from items") == 0
+    pool = await open_pool(max_size=2, connect_args={"local_infile": True})
+    async with pool.transaction() as holder:
+        await rows(holder, "insert into items (id) values (5)")  # the load waits there
+        with pytest.raises(errors.OperationalError):
+            async with pool.transaction() as conn:
+                load = rows(conn, f"load data local infile '{tmp_path}/items' into table items")
+                await cancel_when_running(outside, load, "load data%")
+    assert outside("select id from items") == [(5,)]
