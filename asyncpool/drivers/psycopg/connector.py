@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import psycopg
 from psycopg.rows import AsyncRowFactory, TupleRow, tuple_row
@@ -75,7 +75,8 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         return Session(conn, self.config.cleanup_timeout).conn
 
     def _session(self, conn: Connection) -> Session:
-        return cast(PooledConnection, conn).session
+        pooled: PooledConnection = conn  # type: ignore[assignment]
+        return pooled.session
 
     async def set_baseline(self, conn: Connection) -> None:
         session = self._session(conn)

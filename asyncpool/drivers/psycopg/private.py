@@ -6,13 +6,16 @@ import functools
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import _AsyncGeneratorContextManager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import psycopg
 from psycopg import errors, generators, pq, waiting
 from psycopg.abc import PQGen
 from psycopg.adapt import AdaptersMap
 from psycopg.pq.abc import PGresult
+
+if TYPE_CHECKING:
+    from asyncpool.drivers.psycopg.statements import Statements
 
 __all__ = ["generators"]
 
@@ -34,26 +37,10 @@ class Query(Protocol):
     types: tuple[int, ...]
 
 
-class Hooks(Protocol):
-    """What the pool has to hear of, for which psycopg has no public callback."""
-
-    def before_command(self, command: object) -> None:
-        """For a command of psycopg's own. If this raises, ROLLBACK is sent in its place."""
-
-    def before_statement(self, query: object) -> PQGen[None]:
-        """For a cursor's statement, as the borrower gave it. This may run others first."""
-
-    def on_send(self, query: Query) -> None:
-        """For the same statement, with its arguments."""
-
-    def on_results(self, results: list[PGresult]) -> None:
-        """For the server's answer, which in a pipeline may be to an earlier statement."""
-
-
 class Hooked(psycopg.AsyncConnection[Any]):
-    """A connection that calls its `hooks`, as do the cursors that it makes."""
+    """Tells `hooks` of its own and its cursors' statements, which no public callback does."""
 
-    hooks: Hooks
+    hooks: Statements
     _pool = None  # with this attribute, psycopg does not warn if a program exits with it open
 
     def _exec_command(self, command: Any, *args: Any, **kwargs: Any) -> PQGen[PGresult | None]:
@@ -80,8 +67,9 @@ class Hooked(psycopg.AsyncConnection[Any]):
 @functools.lru_cache(maxsize=32)
 def _hooked_cursor(base: Any) -> Any:
     def start_query(self: Any, query: object = None) -> PQGen[None]:
-        yield from self._conn.hooks.before_statement(query)
-        yield from base._start_query(self, query)
+        first: PQGen[None] | None = self._conn.hooks.before_statement(query)
+        start: PQGen[None] = base._start_query(self, query)
+        return start if first is None else _one_after_another(first, start)
 
     def convert_query(self: Any, *args: Any, **kwargs: Any) -> Query:
         query: Query = base._convert_query(self, *args, **kwargs)
@@ -100,6 +88,11 @@ def _hooked_cursor(base: Any) -> Any:
         "_check_results": check_results,
     }
     return type(base.__name__, (base,), members)
+
+
+def _one_after_another(first: PQGen[None], second: PQGen[None]) -> PQGen[None]:
+    yield from first
+    yield from second
 
 
 def queue_command(conn: Connection, sql: str) -> PQGen[Any]:

@@ -117,12 +117,12 @@ class Session(PostgresSession):
 
     def fatal_error(self) -> psycopg.Error | None:
         """The error with which the server ended the session, if that has been read."""
-        if not self.conn.closed:
+        if self.pgconn.transaction_status != BROKEN:
             self.pgconn.is_busy()  # which parses what has been read
         return self._fatal_error
 
     def raise_if_closed(self) -> None:
-        if self.fatal_error() or self.conn.closed:
+        if self.fatal_error() or self.pgconn.transaction_status == BROKEN:
             raise self._fatal_error or psycopg.OperationalError("the connection is closed")
 
     def wait(self, gen: PQGen[Result]) -> Awaitable[Result]:
@@ -232,6 +232,7 @@ class Session(PostgresSession):
     async def stream(self, rows: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         """Leaving a stream early aborts the transaction, so ask before it whether that wrote."""
         async with contextlib.aclosing(rows):
+            await self.waiter.finish_cancel()  # which may have a pipeline to leave
             async with self.conn.lock:
                 has_written = await self.has_written()
             async for row in rows:

@@ -14,13 +14,14 @@ from psycopg.pq.abc import PGresult
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Plans
 from asyncpool.drivers.postgres.transactions import aborted_transaction
 from asyncpool.drivers.psycopg import private
-from asyncpool.drivers.psycopg.waiter import ABORTED
+from asyncpool.drivers.psycopg.waiter import ABORTED, IDLE
 
-_FAILED = int(pq.ExecStatus.FATAL_ERROR)
+_FAILED = (int(pq.ExecStatus.FATAL_ERROR), int(pq.ExecStatus.PIPELINE_ABORTED))
 _REPORTED = (b"TimeZone", b"DateStyle", b"IntervalStyle", b"standard_conforming_strings")
 _CHANGES = (Effect.SET, Effect.CHANGE, Effect.DDL, Effect.SCRIPT)
-# The classes of error with which a statement fails after a migration has outdated it.
-_OUTDATED = (b"0A", b"22", b"42", b"XX")
+# The classes of error from a statement that a migration has outdated, or (25) that a pipeline
+# failed to prepare, which psycopg 3.2 caches all the same.
+_NOT_USABLE = (b"0A", b"22", b"25", b"42", b"XX")
 # psycopg sends a string with no type, and the server picks one when it prepares. These values
 # would be rounded in silence if the column had been widened since, as from date to timestamp.
 _may_be_rounded = re.compile(rb"\s*(?:[\d/.-]+[ T]+)?\d+:\d|\s*[-+]?\d*\.\d+\s*$").match
@@ -29,7 +30,7 @@ _calls_notify = re.compile(rb"pg_notify\s*\(|^\s*do\b.*\bnotify\s", re.I | re.S)
 
 
 class Statements:
-    """A connection's `private.Hooks`, and the keys of its statement cache."""
+    """A connection's hooks (see `private.Hooked`), and the keys of its statement cache."""
 
     def __init__(
         self, conn: private.Connection, fetch: Callable[[str], PQGen[list[list[str | None]]]]
@@ -65,14 +66,20 @@ class Statements:
         """Have psycopg prepare every statement anew. This is safe in the middle of a lease."""
         self._generation += 1
 
-    def before_statement(self, query: object) -> PQGen[None]:
-        """Bring the server's plans, and the scope that keys the cache, up to date."""
+    def before_statement(self, query: object) -> PQGen[None] | None:
+        """Return what must run first to bring the server's plans and the scope up to date."""
         plans = self.plans
         if plans is None:
-            return
+            return None
         self._note_reports(plans)
         text = query if isinstance(query, str) else self._text_of(query)
         effect = plans.effects.of(text, may_be_script=True)
+        if self.is_changed or plans.needs_check(effect):
+            return self._catch_up(plans, effect, text)
+        self.note(effect, text)
+        return None
+
+    def _catch_up(self, plans: Plans, effect: Effect, text: str) -> PQGen[None]:
         if self._pgconn.pipeline_status:  # in which the server cannot be asked
             if self.is_changed and effect in (Effect.NONE, Effect.UNKNOWN):
                 yield from private.queue_command(self._conn, DISCARD_PLANS)
@@ -91,10 +98,11 @@ class Statements:
         """Say that a statement is about to run."""
         if self.plans is not None:
             self.plans.note(effect, text)
-            self.is_changed |= effect in _CHANGES
-        if effect is Effect.DDL:
-            self._ran_ddl = True
-            self.expire()
+            if effect in _CHANGES:
+                self.is_changed = True
+                if effect is Effect.DDL:
+                    self._ran_ddl = True
+                    self.expire()
 
     def _note_reports(self, plans: Plans) -> None:
         """Pass on what the server has said of its settings."""
@@ -111,6 +119,7 @@ class Statements:
         return "COPY" if query is None else "?".join(getattr(query, "strings", ()))  # a t-string
 
     def on_send(self, query: private.Query) -> None:
+        """Hear of a statement with its arguments."""
         self._last = query
         if self.record is not None:
             self.record(_texts(query))
@@ -119,18 +128,21 @@ class Statements:
             self.has_work = True
 
     def on_results(self, results: list[PGresult]) -> None:
+        """Hear the server's answer, which in a pipeline may be to an earlier statement."""
         last, self._last = self._last, None
         for result in results:
-            if result.status != _FAILED:
-                self.has_work |= _did_work(result.command_status or b"") is not None
+            if result.status not in _FAILED:
+                if not self.has_work and self._pgconn.transaction_status != IDLE:
+                    self.has_work = _did_work(result.command_status or b"") is not None
                 continue
             if self.plans is not None:
                 self.plans.note_error()
-            state = result.error_field(pq.DiagnosticField.SQLSTATE) or b""
-            if state.startswith(_OUTDATED) and (last is None or self._key(last) in self.names):
+            state = result.error_field(pq.DiagnosticField.SQLSTATE) or b"25"
+            if state.startswith(_NOT_USABLE) and (last is None or self._key(last) in self.names):
                 self.expire()
 
     def before_command(self, command: object) -> None:
+        """Hear of a command of psycopg's own. If this raises, ROLLBACK is sent in its place."""
         if command == b"DEALLOCATE ALL":
             self.is_check_prepared = False
         elif isinstance(command, bytes) and command.startswith((b"COMMIT", b"ROLLBACK")):

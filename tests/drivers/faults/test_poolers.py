@@ -124,7 +124,7 @@ async def test_another_server_is_reset_with_what_it_has(driver, db, cockroach_ur
 
 async def test_another_server_refuses_a_reset_that_would_undo_init(db, cockroach_url):
     options = {"max_size": 1, "init": lambda conn: conn.execute("set role pg_monitor")}
-    with pytest.raises(ConfigError, match='CockroachDB.*reset="transaction"'):
+    with pytest.raises(ConfigError, match=r'CockroachDB.*reset="transaction"'):
         await db.open(cockroach_url, **options)
     pool = await db.open(cockroach_url, reset="transaction", **options)
     assert [await pool.fetchval(WHO) for _ in range(2)] == ["pg_monitor"] * 2

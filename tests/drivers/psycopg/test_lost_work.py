@@ -143,3 +143,12 @@ async def test_a_write_to_a_foreign_table_left_uncommitted_is_reported(
             await conn.execute(statement)
     async with pool.acquire() as conn:
         assert await (await conn.execute("select * from remote")).fetchall() == []
+
+
+async def test_a_stream_may_follow_a_batch_that_timed_out(open_pool):
+    pool = await open_pool(connect_args={"autocommit": True}, validation_timeout=10)
+    async with pool.acquire() as conn:
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.02):
+                await slow_batch(conn)
+        assert [row async for row in conn.cursor().stream("select 1")] == [(1,)]

@@ -71,7 +71,8 @@ async def tokyo_in_a_pipeline(pool):
 )
 async def test_each_borrower_gets_its_own_time_zone(open_pool, outside, reset, query, tokyo):
     outside(
-        f"create function midnight() returns int language plpgsql as $$ begin return {EPOCH}; end $$"
+        f"create function midnight() returns int language plpgsql "
+        f"as $$ begin return {EPOCH}; end $$"
     )
     pool = await open_pool(
         reset=reset, settings={"timezone": "UTC"}, connect_args={"prepare_threshold": 0}
