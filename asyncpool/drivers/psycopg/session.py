@@ -15,7 +15,7 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from asyncpool.drivers import postgres
-from asyncpool.drivers.postgres.plans import DISCARD_PLANS, TEMP_QUERY
+from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP
 from asyncpool.drivers.postgres.session import PostgresSession
 from asyncpool.drivers.psycopg import private
 from asyncpool.drivers.psycopg.cancel import request_cancel
@@ -158,13 +158,15 @@ class Session(PostgresSession):
         return results
 
     def _run(self, sql: str, values: list[str] | None = None) -> PQGen[list[PGresult]]:
-        pgconn, encoding = self.pgconn, self.conn.info.encoding
-        send: Any = pgconn.send_query_params if values else pgconn.send_query
-        arguments = [[value.encode(encoding) for value in values]] if values else []
-        results = yield from self._attempt(send, sql.encode(encoding), *arguments)
-        for result in results:
-            if result.status == _FAILED:
-                raise private.error_from(result, encoding)
+        pgconn = self.pgconn
+        if values:
+            encoded = [value.encode(self.conn.info.encoding) for value in values]
+            results = yield from self._attempt(pgconn.send_query_params, sql.encode(), encoded)
+        else:
+            encoding = "ascii" if sql.isascii() else self.conn.info.encoding
+            results = yield from self._attempt(pgconn.send_query, sql.encode(encoding))
+        if results[-1].status == _FAILED:  # an error ends the message
+            raise private.error_from(results[-1], self.conn.info.encoding)
         return results
 
     def _fetch(self, sql: str) -> PQGen[list[list[str | None]]]:
@@ -277,7 +279,8 @@ class Session(PostgresSession):
             found = (await self.run("; ".join(again)))[-1]
         else:
             raise private.error_from(results[-1], self.conn.info.encoding)
-        if found.get_value(0, 3 if discards else 2) == b"t":
+        # A changed setting is no news after a SET, for which the plans have been discarded.
+        if (missed := found.get_value(0, 1)) and (missed == HAS_TEMP.encode() or not discards):
             plans.always_checks = True
             if not discards:
                 await self.run(DISCARD_PLANS)
@@ -294,7 +297,7 @@ class Session(PostgresSession):
         present = set((found.get_value(0, 0) or b"").split())
         self.statements.is_check_prepared = check in present
         present.discard(check)
-        if present != set(cached.values()) or of_init or found.get_value(0, 1) != b"0":
+        if present != set(cached.values()) or of_init:
             is_from_sql = {
                 str(name): flag == "t" for name, flag in await self.fetch(postgres.PREPARED_QUERY)
             }
@@ -313,9 +316,8 @@ class Session(PostgresSession):
 
 @functools.lru_cache(maxsize=8)
 def _check(missed_query: str) -> str:
-    """Gives the driver's statements, how many others there are, and two facts for `Plans`."""
+    """Gives the prepared statements, with * for any made in SQL, and what `Plans` has missed."""
     return (
-        "SELECT pg_catalog.string_agg(name, ' ') FILTER (WHERE NOT from_sql), "
-        f"pg_catalog.count(*) FILTER (WHERE from_sql), EXISTS ({missed_query}), "
-        f"EXISTS ({TEMP_QUERY}) FROM pg_catalog.pg_prepared_statement()"
+        "SELECT pg_catalog.string_agg(CASE WHEN from_sql THEN '*' ELSE name END, ' '), "
+        f"({missed_query}) FROM pg_catalog.pg_prepared_statement()"
     )

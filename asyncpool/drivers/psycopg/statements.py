@@ -48,7 +48,7 @@ class Statements:
         #: Whether the scope has probably changed, and the server has not been asked since.
         self.is_changed = False
         self._last: private.Query | None = None
-        self._reports: list[bytes | None] = []
+        self._reports: tuple[bytes | None, ...] = ()
         self._ran_ddl = False
         # Both are part of the cache's keys. Statements whose keys are left behind age out.
         self._generation = 0
@@ -106,7 +106,7 @@ class Statements:
 
     def _note_reports(self, plans: Plans) -> None:
         """Pass on what the server has said of its settings."""
-        reports = list(map(self._pgconn.parameter_status, _REPORTED))
+        reports = tuple(map(self._pgconn.parameter_status, _REPORTED))
         if reports != self._reports:
             self._reports = reports
             plans.note_reports(self._conn.info.parameter_status)
