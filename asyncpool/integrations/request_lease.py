@@ -19,6 +19,7 @@ from asyncpool import (
     UncommittedWork,
 )
 from asyncpool.base.connector import Conn
+from asyncpool.sql.transaction import on_commit
 from asyncpool.sql.write_queue import WriteLease
 
 #: A response with this status or a higher one tells the client that its request failed.
@@ -123,20 +124,35 @@ class RequestLease(Generic[Conn]):
         return self.block.__aexit__(error, None, None)
 
 
+class Commits:
+    """Whether a request has committed, after which its client must not be told to retry.
+
+    It is apart from the request, which every timer that copies the context would keep alive.
+    """
+
+    happened = False
+
+    def note(self) -> None:
+        self.happened = True
+
+
 class RequestLeases(ABC):
     """All the leases of one request. It is also their label, such as "POST /orders/{id}"."""
 
     #: Ends the error for a connection that is used after the response has started.
     advice: ClassVar[str]
 
-    has_ended = False
-    has_committed = False
-    commit_error: BaseException | None = None
+    __slots__ = ("method", "commits", "held", "has_ended", "commit_error", "_lock")
 
-    def __init__(self, method: str) -> None:
+    def __init__(self, method: str, commits: Commits) -> None:
         self.method = method
+        self.commits = commits
+        self.has_ended = False
+        self.commit_error: BaseException | None = None
         self.held: dict[Pool[Any], RequestLease[Any]] = {}
         self._lock = asyncio.Lock()  # a handler's child tasks may ask together
+        if method not in _SAFE_METHODS:
+            on_commit.set(commits.note)  # for the rest of the request's task
 
     @abstractmethod
     def route(self) -> str:
@@ -187,7 +203,7 @@ class RequestLeases(ABC):
                 mode = held.mode
                 await (held.commit_and_keep() if held.pool is keep else held.end(None))
                 if mode is not None and not mode.readonly:
-                    self.note_commit()
+                    self.commits.note()
                 elif mode is None and held.lease.used:
                     self.note_possible_commit()
         except BaseException as error:
@@ -214,11 +230,7 @@ class RequestLeases(ABC):
                 self.note_possible_commit()
             held.lease.end()
 
-    def note_commit(self) -> None:
-        """From now on the client must not be told to retry."""
-        self.has_committed = True
-
     def note_possible_commit(self) -> None:
         """For work outside the request's transaction. HTTP lets a client repeat a GET anyway."""
         if self.method not in _SAFE_METHODS:
-            self.note_commit()
+            self.commits.note()

@@ -44,7 +44,7 @@ def deserves_503(error: BaseException, request: RequestLeases, log: OverloadLog)
     refusal = _refusal_in(error)
     if refusal is None:
         return False
-    if request.has_committed:
+    if request.commits.happened:
         raise PoolError(f"{request} got no connection after it may have committed") from error
     log.note(request, refusal)
     return True

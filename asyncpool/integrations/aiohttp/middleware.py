@@ -9,9 +9,8 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from asyncpool.integrations.request_lease import FIRST_ERROR_STATUS, RequestLeases
+from asyncpool.integrations.request_lease import FIRST_ERROR_STATUS, Commits, RequestLeases
 from asyncpool.integrations.responses import BUSY_HEADERS, BUSY_TEXT, OverloadLog, deserves_503
-from asyncpool.sql.transaction import on_commit
 
 
 class _Leases(RequestLeases):
@@ -20,8 +19,10 @@ class _Leases(RequestLeases):
         "background task borrows its own with `async with pool.acquire()` or `pool.transaction()`"
     )
 
+    __slots__ = ("match", "has_returned")
+
     match: web.UrlMappingMatchInfo
-    has_returned = False  # the handler has, and left the commit to `_end_before_headers`
+    has_returned: bool  # the handler has, and left the commit to `_end_before_headers`
 
     def route(self) -> str:
         resource = self.match.route.resource
@@ -100,11 +101,11 @@ async def _roll_back_on_error(request: web.Request, handler: Handler) -> web.Str
 async def _end_with_response(request: web.Request, handler: Handler) -> web.StreamResponse:
     if len(request) and LEASES in request:  # a parent app's; a miss alone costs an exception
         return await _roll_back_on_error(request, handler)
-    leases = request[LEASES] = _Leases(request.method)
+    leases = request[LEASES] = _Leases(request.method, Commits())
     leases.match = match = request.match_info
+    leases.has_returned = False
     if type(match) is _GuardedMatch:
         match.guard = None  # aiohttp has taken it. Middleware that looks must see the app's own.
-    on_commit.set(leases.note_possible_commit)  # each request has a task, and so a context
     try:
         response = await handler(request)
     except BaseException as error:

@@ -20,9 +20,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncpool import Pool, UncommittedWork
 from asyncpool.integrations.fastapi.routes import all_routes, route_of
-from asyncpool.integrations.request_lease import FIRST_ERROR_STATUS, RequestLeases
+from asyncpool.integrations.request_lease import FIRST_ERROR_STATUS, Commits, RequestLeases
 from asyncpool.integrations.responses import BUSY_HEADERS, BUSY_TEXT, OverloadLog, deserves_503
-from asyncpool.sql.transaction import on_commit
 
 #: The key in the ASGI scope of the innermost `AsgiRequest`.
 REQUEST = "asyncpool.request"
@@ -49,22 +48,19 @@ class AsgiRequest(RequestLeases):
         "its own with `async with pool.transaction()` or `pool.acquire()`"
     )
 
-    status = 0  # until the response starts
-    stream_error: Exception | None = None
+    __slots__ = ("outer", "status", "stream_error", "_scope", "_send", "_task")
 
     def __init__(self, scope: Scope, send: Send) -> None:
-        super().__init__(scope.get("method", "WEBSOCKET"))
-        self._scope, self._send, self._task = scope, send, asyncio.current_task()
         outer: AsgiRequest | None = scope.get(REQUEST)
-        self.outer: tuple[AsgiRequest, ...] = () if outer is None else (outer, *outer.outer)
+        super().__init__(scope.get("method", "WEBSOCKET"), outer.commits if outer else Commits())
+        self.outer: tuple[AsgiRequest, ...] = (outer, *outer.outer) if outer else ()
+        self.status = 0  # until the response starts
+        self.stream_error: Exception | None = None
+        self._scope, self._send, self._task = scope, send, asyncio.current_task()
 
     def route(self) -> str:
         template = getattr(route_of(self._scope).route, "path", None)
         return str(self._scope.get("root_path", "") + template if template else self._scope["path"])
-
-    def note_commit(self) -> None:
-        for layer in (self, *self.outer):
-            layer.has_committed = True
 
     def commit(self, keep: Pool[Any] | None = None) -> Coroutine[Any, Any, None]:
         for layer in self.outer:
@@ -100,7 +96,6 @@ class _Middleware:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
         request = scope[REQUEST] = AsgiRequest(scope, send)
-        token = on_commit.set(request.note_possible_commit)
         try:
             await self.app(scope, receive, request.send)
         except Exception as error:
@@ -115,7 +110,6 @@ class _Middleware:
             await JSONResponse({"detail": BUSY_TEXT}, 503, BUSY_HEADERS)(scope, receive, send)
         finally:
             scope[REQUEST] = request.outer[0] if request.outer else None  # middleware may retry
-            on_commit.reset(token)
             request.release()
 
 
