@@ -10,8 +10,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import asyncpg
+
 from asyncpool.drivers.asyncpg import private
-from asyncpool.drivers.postgres.plans import Scope
+from asyncpool.drivers.postgres.plans import Scope, is_outdated, reads_clock
 
 if TYPE_CHECKING:
     from asyncpool.drivers.asyncpg.private import Statement
@@ -48,6 +50,11 @@ def _for_array(fits: Fits) -> Fits:
 _FITS |= {f"{name}[]": _for_array(fits) for name, fits in _FITS.items()}
 
 
+def is_encoding_error(error: asyncpg.PostgresError) -> bool:
+    """Whether asyncpg, and not the server, has refused an argument."""
+    return isinstance(error, asyncpg.DataError) and error.severity is None
+
+
 class Cached(NamedTuple):
     statement: Statement
     expires_at: float
@@ -67,7 +74,7 @@ class Cached(NamedTuple):
 
 
 class StatementCache:
-    """The least recently used statement goes first. asyncpg calls the methods that its own has."""
+    """The least recently used statement goes first."""
 
     __slots__ = ("scope", "_conn", "_entries", "_max_size", "_lifetime", "_is_bypassed")
 
@@ -106,6 +113,35 @@ class StatementCache:
     def is_in_use(self) -> bool:
         return self._max_size > 0 and not self._is_bypassed
 
+    async def forget_if_outdated(
+        self, error: asyncpg.PostgresError, key: Key, used: Cached | None
+    ) -> bool:
+        """Drop what may have caused `error`, and say whether the statement may work now."""
+        session = self._conn.session
+        if is_encoding_error(error):
+            entry = self.find(key)
+            if entry is None or entry.takes_user_types:
+                session.server.clear_type_cache()
+                self.clear()
+                return True
+            self.remove(key)
+            return used is not None
+        if not is_outdated(error.sqlstate, error.context):
+            if used is not None and error.sqlstate.startswith(("08P", "22", "42", "XX")):
+                self.remove(key)  # an argument may have been sent as the wrong type
+            return False
+        if isinstance(error, asyncpg.InvalidSQLStatementNameError):
+            self.clear()
+            return True
+        if used is None and not isinstance(error, asyncpg.InvalidCachedStatementError):
+            return False
+        await self._conn.reload_schema_state()  # on every connection of the pool
+        if session.plans is not None:
+            session.plans.effects.clear()  # in case a statement has changed the scope unseen
+        return True
+
+    # The rest is the interface of asyncpg's own cache.
+
     def get(self, key: Key) -> Statement | None:
         entry = None if self._is_bypassed else self.find(key)
         return None if entry is None else entry.statement
@@ -117,7 +153,7 @@ class StatementCache:
         types = private.parameter_types(statement)
         checks = [(at, _FITS[kind.name]) for at, kind in enumerate(types) if kind.name in _FITS]
         takes_user_types = any(kind.oid >= _FIRST_USER_OID for kind in types)
-        expires_at = time.monotonic() + self._lifetime
+        expires_at = 0 if reads_clock(key[0]) else time.monotonic() + self._lifetime
         statement.attach()
         self._entries[key, self.scope] = Cached(statement, expires_at, checks, takes_user_types)
         if len(self._entries) > self._max_size:

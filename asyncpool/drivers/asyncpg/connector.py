@@ -185,7 +185,7 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
             error,
             asyncpg.InternalClientError | asyncpg.InterfaceError | asyncpg.PostgresConnectionError,
         ):
-            session.explain(error)
+            session.pipeline.explain(error)
         if conn.is_closed():
             return Fault.DEAD
         if isinstance(error, asyncpg.InternalClientError):
@@ -285,6 +285,6 @@ def _why_not_pipelined(session: Session, config: Config) -> str | None:
         return "a pooler or proxy stands before the server"
     if session.other_server:
         return f"the server is {session.other_server}"
-    if session.baseline.fixtures or session.baseline.prepared:  # checking on those takes an answer
+    if session.baseline.init_objects or session.baseline.prepared:  # checking takes an answer
         return "init left locks, cursors, prepared statements or temporary objects"
     return None

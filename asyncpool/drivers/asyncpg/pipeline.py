@@ -24,13 +24,16 @@ import functools
 import threading
 from collections.abc import Iterable, Sequence
 from contextvars import Context
-from typing import TYPE_CHECKING, NoReturn, Protocol
+from typing import TYPE_CHECKING, NoReturn
+
+import asyncpg
 
 from asyncpool.drivers.asyncpg import messages
 from asyncpool.drivers.asyncpg.messages import SYNC, statement
 
 if TYPE_CHECKING:
     from asyncpool.drivers.asyncpg.private import DriverProtocol
+    from asyncpool.drivers.asyncpg.session import Session
 
 _FLUSH_AFTER = 0.01
 _ATTEMPTS = 3
@@ -46,27 +49,16 @@ def _read_buffer(thread: int) -> memoryview:
     return memoryview(bytearray(256 * 1024))
 
 
-class Owner(Protocol):
-    """The session, as its pipeline sees it."""
-
-    @property
-    def is_cancelling(self) -> bool: ...
-    def on_report(self) -> None: ...
-    def on_finding(self, reason: str) -> None: ...
-    def clear_statement_cache(self) -> None: ...
-    def on_connection_lost(self) -> None: ...
-
-
 class Pipeline(asyncio.BufferedProtocol):
     """To asyncpg a transport, and to the transport a protocol."""
 
     def __init__(
-        self, protocol: DriverProtocol, transport: asyncio.Transport, owner: Owner
+        self, protocol: DriverProtocol, transport: asyncio.Transport, session: Session
     ) -> None:
         """Take over an idle connection."""
         self._protocol = protocol
         self._transport = transport
-        self._owner = owner
+        self._session = session
         self._buffer = _read_buffer(threading.get_ident())
         self._tail = _IDLE  # the last bytes received, since the last write
         #: If this is set, all that asyncpg receives is added to it.
@@ -118,8 +110,12 @@ class Pipeline(asyncio.BufferedProtocol):
     def has_prefix(self) -> bool:
         return bool(self._due or self.opening or self.is_holding)
 
-    def fatal_error(self) -> dict[str, str] | None:
-        return messages.fatal_error(self._tail)
+    def explain(self, error: BaseException) -> None:
+        """Add to asyncpg's "connection is closed" the reason that the server gave."""
+        fields = messages.fatal_error(self._tail)
+        if fields is not None and error.args and fields["M"] not in str(error):
+            error.args = (f"{error.args[0]}: {fields['M']}", *error.args[1:])
+            error.__cause__ = asyncpg.PostgresError.new(fields)
 
     def defer_reset(self, form: Sequence[bytes]) -> None:
         """Reset the session before it does anything else. It must be idle."""
@@ -216,13 +212,18 @@ class Pipeline(asyncio.BufferedProtocol):
         recent = self._tail + data if self._tail else data
         if recent[-6:-1] == _READY:
             self._tail, self.is_unreported = recent[-6:], False
+        elif data.startswith(b"E") and (self.is_ready or self.opening):
+            # An error that answers no request ends the session. It would only confuse asyncpg.
+            self._tail = data
+            self._transport.abort()
+            return
         else:
             self._tail = recent[-_LONGEST_ERROR:]
         if self.captured is not None:
             self.captured += data
         self._protocol.data_received(data)
         if b"S\0\0" in recent:  # as a ParameterStatus starts
-            self._owner.on_report()
+            self._session.on_report()
 
     def pause_writing(self) -> None:
         self._protocol.pause_writing()
@@ -234,7 +235,7 @@ class Pipeline(asyncio.BufferedProtocol):
         self.stop_timer()
         self._protocol.connection_lost(exc)
         self._protocol.resume_writing()  # or a COPY or a batch would wait for ever to write
-        self._owner.on_connection_lost()
+        self._session.on_connection_lost()
 
     def _prefix(self) -> bytes:
         self._owed = len(self._sent_reset) + len(self._sent_opening)
@@ -261,7 +262,7 @@ class Pipeline(asyncio.BufferedProtocol):
                 if is_usual and not self._owed:
                     self._usual_replies[owed] = data[:end]
             elif kind == b"D":
-                self._owner.on_finding(data[start + 11 : end].decode() or messages.RAN_PLPGSQL)
+                self._session.on_finding(data[start + 11 : end].decode() or messages.RAN_PLPGSQL)
             elif kind == b"E":
                 for_asyncpg += self._on_error(data[start:end])
             elif kind == b"Z" and not self._owed:
@@ -280,7 +281,7 @@ class Pipeline(asyncio.BufferedProtocol):
         # A cancelled request that has not run never should. asyncpg only awaits a ReadyForQuery.
         # Not so the start of a batch: the rest of it would follow, and commit alone.
         is_whole = requests and (requests[0].startswith(b"Q") or requests[-1].endswith(SYNC))
-        return [SYNC] if is_whole and self._owner.is_cancelling else requests
+        return [SYNC] if is_whole and self._session.is_cancelling else requests
 
     def _on_error(self, error: bytes) -> bytes:
         """Deal with an error in the prefix. Returns it if asyncpg is to see it."""
@@ -301,9 +302,9 @@ class Pipeline(asyncio.BufferedProtocol):
         # A guard has failed, or a function has dropped the reset's statements.
         _, _, rest = error.partition(messages.GUARD_MESSAGE.encode())
         reason = rest.partition(b'"')[0].partition(b"\0")[0].decode(errors="replace")
-        self._owner.clear_statement_cache()
+        self._session.clear_statement_cache()
         if reason:
-            self._owner.on_finding(reason)
+            self._session.on_finding(reason)
         again = list(self.reset.fresh if self._sent_reset else ())
         if reason.startswith(messages.RAN_PREPARE):
             again.insert(1, statement("DEALLOCATE ALL"))

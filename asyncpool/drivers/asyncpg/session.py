@@ -16,7 +16,7 @@ import asyncpg
 from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg import messages, private
 from asyncpool.drivers.asyncpg.batch import cancellable
-from asyncpool.drivers.asyncpg.cache import Cached, Key, StatementCache
+from asyncpool.drivers.asyncpg.cache import Cached, StatementCache, is_encoding_error
 from asyncpool.drivers.asyncpg.pipeline import Pipeline
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY, Effect
 from asyncpool.drivers.postgres.session import PostgresSession
@@ -195,40 +195,14 @@ class Session(PostgresSession):
     ) -> bool:
         """`cached` and `opening` are what the cache and the pipeline held before the attempt."""
         key = (sql, record_class or self._record_class, False)
-        if not await self._forget_if_outdated(error, key, cached) or rows is None:
+        if not await self.statements.forget_if_outdated(error, key, cached) or rows is None:
             return False
-        is_unsent = _is_encoding_error(error) and len(rows) == 1
+        is_unsent = is_encoding_error(error) and len(rows) == 1
         if is_unsent or not self.conn.is_in_transaction():
             return True
         if not opening or not self.pipeline.is_aborted:
             return False
         self.pipeline.defer_restart(opening)  # nothing else had run in it
-        return True
-
-    async def _forget_if_outdated(
-        self, error: asyncpg.PostgresError, key: Key, cached: Cached | None
-    ) -> bool:
-        """Drop what may have caused `error`, and say whether to try again."""
-        if _is_encoding_error(error):
-            entry = self.statements.find(key)
-            if entry is None or entry.takes_user_types:
-                self.server.clear_type_cache()
-                self.statements.clear()
-                return True
-            self.statements.remove(key)
-            return cached is not None
-        if not postgres.is_outdated(error.sqlstate, error.context):
-            if cached is not None and error.sqlstate.startswith(("08P", "22", "42", "XX")):
-                self.statements.remove(key)  # an argument may have been sent as the wrong type
-            return False
-        if isinstance(error, asyncpg.InvalidSQLStatementNameError):
-            self.statements.clear()
-        elif cached is not None or isinstance(error, asyncpg.InvalidCachedStatementError):
-            await self.conn.reload_schema_state()  # on every connection of the pool
-            if self.plans is not None:
-                self.plans.effects.clear()  # or else a statement has changed the scope unseen
-        else:
-            return False
         return True
 
     async def run_batch(
@@ -298,13 +272,6 @@ class Session(PostgresSession):
             self._cancel.cancel()
         self._on_disconnect()
 
-    def explain(self, error: BaseException) -> None:
-        """Add to asyncpg's "connection is closed" the reason that the server gave."""
-        fields = self.pipeline.fatal_error()
-        if fields is not None and error.args and fields["M"] not in str(error):
-            error.args = (f"{error.args[0]}: {fields['M']}", *error.args[1:])
-            error.__cause__ = asyncpg.PostgresError.new(fields)
-
     # The baseline, and the way back to it.
 
     def note_query(self, query: asyncpg.connection.LoggedQuery) -> None:
@@ -371,8 +338,7 @@ class Session(PostgresSession):
                 await self.run(DISCARD_PLANS)
         if [] in rows or self.named_statements:
             await self._restore_prepared(cached)
-        if baseline.fixtures and await self.fetch(baseline.fixtures_query()):
-            raise RuntimeError("the borrower changed the locks, cursors or temp objects of init")
+        await self.check_init_objects()
         if self.awaited_because is None and (self.needs_awaited_reset or [] in rows):
             await self.prepare_pipelined_reset()
 
@@ -382,14 +348,8 @@ class Session(PostgresSession):
         for statement in filter(None, named.values()):
             statement.attach()  # or asyncpg would close the name later, when it may be another's
         await private.close_unused_statements(self.conn)
-        present = {str(name): sql == "t" for name, sql in await self.fetch(postgres.PREPARED_QUERY)}
-        if not self.baseline.prepared <= present.keys():
-            raise RuntimeError("a borrower dropped a statement that init had prepared")
-        if not present.keys() >= set(cached):
+        if not await self.drop_prepared(named.__contains__) >= set(cached):
             self.statements.clear()
-        for name, from_sql in present.items():
-            if (from_sql or name in named) and name not in self.baseline.prepared:
-                await self.run(f"DEALLOCATE {postgres.identifier(name)}")
 
     async def restore_codecs(self) -> None:
         for schema, name in list(self.codecs):
@@ -397,11 +357,6 @@ class Session(PostgresSession):
             if (schema, name) in self.baseline_codecs:
                 await self.baseline_codecs[schema, name]()
         self.codecs.clear()
-
-
-def _is_encoding_error(error: asyncpg.PostgresError) -> bool:
-    """Whether asyncpg, and not the server, has refused an argument."""
-    return isinstance(error, asyncpg.DataError) and error.severity is None
 
 
 @functools.lru_cache(maxsize=8)

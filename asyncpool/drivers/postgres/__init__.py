@@ -4,13 +4,7 @@ All the SQL made here is ASCII and names its schema, so it means the same whatev
 to `client_encoding`, `standard_conforming_strings` or `search_path`.
 """
 
-from asyncpool.drivers.postgres.baseline import (
-    BEGIN_RESET,
-    PREPARED_QUERY,
-    Baseline,
-    survey,
-)
-from asyncpool.drivers.postgres.plans import is_outdated
+from asyncpool.drivers.postgres.baseline import BEGIN_RESET, Baseline, survey
 from asyncpool.drivers.postgres.quoting import identifier, literal
 from asyncpool.drivers.postgres.settings import (
     check_options,
@@ -19,7 +13,6 @@ from asyncpool.drivers.postgres.settings import (
     settings_statement,
 )
 from asyncpool.drivers.postgres.transactions import (
-    IN_FAILED_TRANSACTION,
     READ_ONLY_TRANSACTION,
     UNKNOWN_PREPARED_STATEMENT,
     WRITES_QUERY,
@@ -30,8 +23,6 @@ from asyncpool.drivers.postgres.transactions import (
 
 __all__ = [
     "BEGIN_RESET",
-    "IN_FAILED_TRANSACTION",
-    "PREPARED_QUERY",
     "READ_ONLY_TRANSACTION",
     "UNKNOWN_PREPARED_STATEMENT",
     "WRITES_QUERY",
@@ -39,7 +30,6 @@ __all__ = [
     "aborted_transaction",
     "check_options",
     "identifier",
-    "is_outdated",
     "literal",
     "local_settings",
     "setting_texts",

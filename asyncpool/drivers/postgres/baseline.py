@@ -12,7 +12,6 @@ from asyncpool.drivers.postgres.settings import in_settable_order, set_config_ca
 
 #: Starts a reset, whatever isolation level the borrower made the default.
 BEGIN_RESET = "BEGIN ISOLATION LEVEL READ COMMITTED"
-PREPARED_QUERY = "SELECT name, from_sql FROM pg_catalog.pg_prepared_statement()"
 
 _DOTTED_NAME = r"[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+"
 _SETTING_FUNCTIONS = (
@@ -23,7 +22,7 @@ _SETTING_FUNCTIONS = (
 # What `init` can make but a reset cannot make again: the statement that would destroy it, and
 # a query for a fingerprint of it.
 _UNLOCK = "pg_catalog.pg_advisory_unlock_all()"
-_FIXTURES = {
+_INIT_OBJECTS = {
     _UNLOCK: "SELECT pg_catalog.concat_ws(':', classid, objid, objsubid, mode) "
     "FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()",
     "DISCARD TEMP": "SELECT objid::text FROM pg_catalog.pg_depend WHERE refclassid = "
@@ -38,15 +37,14 @@ Fetch = Callable[[str], Awaitable[Sequence[Sequence[Any]]]]
 class Baseline:
     """The state of a new session, to which every reset returns."""
 
-    backend_pid: int
     settings: Mapping[str, str]  # in the order in which they can be set
     channels: Sequence[str] = ()
     prepared: frozenset[str] = frozenset()  # made with SQL's PREPARE
-    fixtures: Mapping[str, str] = field(default_factory=dict)  # fingerprints, keyed as _FIXTURES
+    init_objects: Mapping[str, str] = field(default_factory=dict)  # fingerprints, by kind
 
     def reset_statements(self) -> list[str]:
         """DISCARD ALL, less what would drop prepared statements, plus the baseline."""
-        calls = [call for call in (_UNLOCK,) if call not in self.fixtures]
+        calls = [call for call in (_UNLOCK,) if call not in self.init_objects]
         if self.settings:
             calls.append(f"ARRAY[{', '.join(set_config_calls(self.settings))}]")
         # None of them gives NULL, so all are run, and there is no row to send.
@@ -61,12 +59,12 @@ class Baseline:
             "DISCARD SEQUENCES",
             f"SELECT WHERE {never}",
         ]
-        return [statement for statement in statements if statement not in self.fixtures]
+        return [statement for statement in statements if statement not in self.init_objects]
 
-    def fixtures_query(self) -> str:
-        """Gives a row if the fixtures are no longer just those of `init`."""
+    def init_objects_query(self) -> str:
+        """Gives a row if the objects are no longer just those of `init`."""
         changed = (
-            f"{_fingerprint(kind)} <> {literal(known)}" for kind, known in self.fixtures.items()
+            f"{_fingerprint(kind)} <> {literal(known)}" for kind, known in self.init_objects.items()
         )
         return f"SELECT WHERE {' OR '.join(changed)}"
 
@@ -88,19 +86,21 @@ async def survey(
 
     `init_texts` are the statements and arguments that `init` sent, or None without an `init`.
     """
-    [(pid, role, reads_functions)] = await fetch(
-        "SELECT pg_catalog.pg_backend_pid()::text, pg_catalog.current_setting('role'), "
+    [(role, reads_functions)] = await fetch(
+        "SELECT pg_catalog.current_setting('role'), "
         "pg_catalog.has_table_privilege('pg_catalog.pg_proc', 'select')::text"
     )
     values = setting_texts(settings or {})
     if init_texts is None:
-        return Baseline(int(pid), in_settable_order(values, role))
+        return Baseline(in_settable_order(values, role))
 
     # The server does not list custom settings such as app.tenant. It is asked about every
     # dotted name that `init` sent, or that a function which `init` may have called contains.
     unquoted = " ".join(init_texts).replace('"', "")
     candidates = {*values, *re.findall(_DOTTED_NAME, unquoted)}
-    fixtures = (f"SELECT 'fixture', {literal(kind)}, {_fingerprint(kind)}" for kind in _FIXTURES)
+    init_objects = (
+        f"SELECT 'object', {literal(kind)}, {_fingerprint(kind)}" for kind in _INIT_OBJECTS
+    )
     rows = await fetch(
         f"""
         WITH code(text) AS (
@@ -125,7 +125,7 @@ async def survey(
         WHERE pg_catalog.pg_get_userbyid(usesysid) <> session_user
         UNION ALL SELECT 'channel', pg_catalog.pg_listening_channels(), ''
         UNION ALL SELECT 'prepared', name, '' FROM pg_catalog.pg_prepared_statements WHERE from_sql
-        UNION ALL {" UNION ALL ".join(fixtures)}
+        UNION ALL {" UNION ALL ".join(init_objects)}
         """
     )
 
@@ -133,13 +133,12 @@ async def survey(
         return {name: value for what, name, value in rows if what == kind and value is not None}
 
     return Baseline(
-        int(pid),
         in_settable_order(values | found("setting"), role),
         tuple(found("channel")),
         frozenset(found("prepared")),
-        {kind: known for kind, known in found("fixture").items() if known},
+        {kind: known for kind, known in found("object").items() if known},
     )
 
 
 def _fingerprint(kind: str) -> str:
-    return f"pg_catalog.array_to_string(ARRAY({_FIXTURES[kind]} ORDER BY 1), ',')"
+    return f"pg_catalog.array_to_string(ARRAY({_INIT_OBJECTS[kind]} ORDER BY 1), ',')"

@@ -160,7 +160,7 @@ class PostgresConnector(SqlConnector[Conn], Generic[Conn, Session]):
         elif session.init_texts and config.reset == "session" and session.pooler != "transaction":
             raise _cannot_reset(session, "the reset would undo the statements of init")
         else:
-            session.baseline = Baseline(0, {})
+            session.baseline = Baseline({})
         session.init_texts = []
         session.write_access = self._failover.watch(is_writable=not await _is_read_only(session))
 

@@ -38,6 +38,9 @@ _names_planner_setting = re.compile(
 # longer (five ways), or that type has been dropped.
 _OUTDATED = ("0A000", "26000", "42804", "42883", "42846", "42725", "42P08", "XX000")
 
+#: Finds a literal whose value is taken from the clock when the statement is prepared.
+reads_clock = re.compile(r"'\s*(now|today|tomorrow|yesterday)\b", re.I).search
+
 #: The values of `_SETTINGS`, and then the session's temporary objects.
 Scope = tuple[str | None, ...]
 #: Runs a simple query, and gives its rows as text.

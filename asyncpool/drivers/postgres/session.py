@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from asyncpool.drivers.failover import WriteAccess
 from asyncpool.drivers.postgres.baseline import Baseline
 from asyncpool.drivers.postgres.plans import Plans
+from asyncpool.drivers.postgres.quoting import identifier
 
 PoolerMode = Literal["session", "transaction"]
 
@@ -62,3 +63,20 @@ class PostgresSession(ABC):
     async def backend_pid(self) -> int:
         [(pid,)] = await self.fetch("SELECT pg_catalog.pg_backend_pid()")
         return int(pid)
+
+    async def drop_prepared(self, is_borrowers: Callable[[str], bool]) -> set[str]:
+        """Drop what a borrower prepared, in SQL or by name. Returns the names that were there."""
+        rows = await self.fetch(
+            "SELECT name, from_sql::text FROM pg_catalog.pg_prepared_statement()"
+        )
+        present = {name for name, _ in rows}
+        if not self.baseline.prepared <= present:
+            raise RuntimeError("a borrower dropped a statement that init had prepared")
+        for name, from_sql in rows:
+            if (from_sql == "true" or is_borrowers(name)) and name not in self.baseline.prepared:
+                await self.run(f"DEALLOCATE {identifier(name)}")
+        return present
+
+    async def check_init_objects(self) -> None:
+        if self.baseline.init_objects and await self.fetch(self.baseline.init_objects_query()):
+            raise RuntimeError("the borrower changed the locks, cursors or temp objects of init")

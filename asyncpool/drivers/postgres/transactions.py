@@ -7,7 +7,6 @@ from asyncpool.base.errors import UncommittedWork
 from asyncpool.drivers.postgres.quoting import text_array
 
 READ_ONLY_TRANSACTION = "25006"
-IN_FAILED_TRANSACTION = "25P02"
 UNKNOWN_PREPARED_STATEMENT = "26000"
 
 #: Gives a row if the open transaction has written anything.

@@ -285,8 +285,7 @@ class Session(PostgresSession):
             if not discards:
                 await self.run(DISCARD_PLANS)
         await self._restore_prepared(found, plans.missed_query)
-        if baseline.fixtures and await self.fetch(baseline.fixtures_query()):
-            raise RuntimeError("the borrower changed the locks, cursors or temp objects of init")
+        await self.check_init_objects()
         private.keep_notifications(self.conn, baseline.channels)
         self.is_reset = True
         return results
@@ -298,17 +297,10 @@ class Session(PostgresSession):
         self.statements.is_check_prepared = check in present
         present.discard(check)
         if present != set(cached.values()) or of_init:
-            is_from_sql = {
-                str(name): flag == "t" for name, flag in await self.fetch(postgres.PREPARED_QUERY)
-            }
-            if not of_init <= is_from_sql.keys():
-                raise RuntimeError("a borrower dropped a statement that init had prepared")
             for key in [key for key, name in cached.items() if name not in present]:
                 del cached[key]
             ours = {name.decode() for name in (*cached.values(), check)}
-            for name in is_from_sql.keys() - of_init:
-                if is_from_sql[name] or name not in ours:
-                    await self.run(f"DEALLOCATE {postgres.identifier(name)}")
+            await self.drop_prepared(lambda name: name not in ours)
         if cached and not self.statements.is_check_prepared:
             prepare = self._attempt(self.pgconn.send_prepare, check, _check(missed_query).encode())
             self.statements.is_check_prepared = (await self.wait(prepare))[0].status != _FAILED

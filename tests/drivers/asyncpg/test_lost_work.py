@@ -8,6 +8,7 @@ import asyncpg
 import pytest
 
 import asyncpool
+from asyncpool.drivers.asyncpg.messages import frame
 from tests.rig import eventually
 
 
@@ -97,6 +98,19 @@ async def test_the_servers_reason_reaches_the_borrower(make_pool, other, step):
                 if step != "commit":
                     await (statement.fetch() if step == "prepared" else conn.fetch("select 1"))
     assert isinstance(caught.value.__cause__, asyncpg.AdminShutdownError)
+
+
+async def test_a_statement_between_the_servers_reason_and_its_hang_up_finds_a_closed_connection(
+    make_pool,
+):
+    goodbye = frame(b"E", b"SFATAL\0VFATAL\0C57P01\0Mgoodbye\0\0")
+    async with make_pool() as pool, pool.acquire() as conn:
+        await conn.execute("select 1")
+        conn.session.pipeline.get_buffer(-1)[: len(goodbye)] = goodbye
+        conn.session.pipeline.buffer_updated(len(goodbye))
+        with pytest.raises(asyncpg.ConnectionDoesNotExistError, match="goodbye"):
+            await conn.execute("select 1")
+        assert conn.is_closed()
 
 
 async def test_health_is_unreachable_once_the_lent_connections_are_dead(postgres_url, relay):

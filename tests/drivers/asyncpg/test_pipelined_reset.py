@@ -198,7 +198,12 @@ async def test_locks_are_freed_and_the_session_idles_with_no_next_query(
         "prepare mine as select 1; select generate_series(1, 10000)",
     ],
 )
-async def test_anything_doubtful_takes_the_awaited_reset(postgres_url, sql):
+async def test_anything_doubtful_takes_the_awaited_reset(postgres, postgres_url, sql):
+    if (
+        "IDLE" in sql
+        and not postgres.sql("select current_setting('idle_session_timeout', true)")[0][0]
+    ):
+        pytest.skip("PostgreSQL has idle_session_timeout from version 14")
     async with pool_of_one(postgres_url) as pool:
         for done in (1, 2):
             async with pool.acquire() as conn:

@@ -95,6 +95,11 @@ async def test_a_setting_changed_by_a_statement_that_seemed_harmless_stays_in_it
         assert await pool.fetchval("select answer()") == usual
 
 
+async def test_a_literal_now_is_read_anew(make_pool):
+    async with make_pool() as pool:
+        assert len({await pool.fetchval("select 'now'::timestamptz") for _ in range(3)}) == 3
+
+
 async def test_a_statement_is_lexed_in_its_own_string_syntax(make_pool):
     async with make_pool() as pool:
         for syntax, length in [("on", 2), ("off", 1), ("on", 2)]:
