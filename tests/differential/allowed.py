@@ -91,9 +91,11 @@ def _has_deallocated_in_a_function(right, earlier):
 def _is_first_error_since_migration(earlier, refused):
     is_same_connection = True
     for position, outcome in reversed(list(enumerate(earlier))):
-        if isinstance(outcome.step, Migrate) and outcome.error is None:
+        step = outcome.step
+        is_own_migration = isinstance(step, Call) and step.sql.startswith("alter table")
+        if (isinstance(step, Migrate) or is_own_migration) and outcome.error is None:
             return True
-        if isinstance(outcome.step, Swap):
+        if isinstance(step, Swap):
             is_same_connection = not is_same_connection
         elif position in refused and is_same_connection:
             return False
@@ -139,7 +141,7 @@ def _reports_loss(got, right):
 def _fails_twice_over(got, right):
     """Given bad arguments in an aborted transaction, asyncpg's cache decides which is reported."""
     codes = {str(outcome.error).split()[-1] for outcome in (got, right)}
-    return codes in ({"25P02", "22000"}, {"25P02", "InternalClientError"})
+    return any(codes == {"25P02", other} for other in ("22000", "TypeError", "InternalClientError"))
 
 
 def _is_emptied_setting(got, right):

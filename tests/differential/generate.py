@@ -56,7 +56,7 @@ class Topic:
     changes: tuple = ()  # SQL that changes the session
     settings: tuple = ()  # for pool.transaction()
     migrations: tuple = ()
-    init: tuple = ()  # SQL for a new connection
+    init: tuple = ()  # for a new connection: SQL, or a mapping for the pool's `settings`
 
 
 @dataclass(frozen=True)
@@ -111,9 +111,11 @@ class _Generator:
         return self.random.choices(functions, weights)[0]()
 
     def program(self):
+        init = self.some(self.all("init"), 1) if self.chance(0.3) else []
         return Program(
             schema=(*self.vocabulary.schema, *self.all("schema")),
-            init=tuple(self.some(self.all("init"), 1)) if self.chance(0.2) else (),
+            settings=next((each for each in init if isinstance(each, dict)), None),
+            init=tuple(each for each in init if isinstance(each, str)),
             events=tuple(self.event() for _ in range(self.random.randint(10, 18))),
         )
 

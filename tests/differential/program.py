@@ -97,9 +97,10 @@ class Inspect:
 
 @dataclass(frozen=True)
 class Program:
-    """`init` holds the statements that each new connection starts with."""
+    """Each new connection starts with `settings`, and then the statements of `init`."""
 
     schema: tuple = ()
+    settings: dict | None = None
     init: tuple = ()
     events: tuple = ()
 

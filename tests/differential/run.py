@@ -84,9 +84,6 @@ class Run:
                     break
         return self.outcomes
 
-    async def init(self, conn):
-        await self.driver.init(conn, self.database, self.program.init)
-
     async def _event(self, event):
         match event:
             case Acquire() | Transaction():
@@ -202,9 +199,12 @@ class PooledRun(Run):
         # With two connections a bystander always holds one, so a lease's connection is no
         # matter of timing.
         swaps = Swap() in self.program.events
-        options = {"init": self.init} if self.program.init or self.driver.needs_init else {}
         self.pool = self.driver.create_pool(
-            self.database.url, max_size=1 + swaps, close_timeout=1, **options
+            self.database.url,
+            max_size=1 + swaps,
+            close_timeout=1,
+            settings=self.program.settings,
+            init=self._init if self.program.init or self.driver.needs_init else None,
         )
         async with self.pool:
             self._held = await self.pool.acquire() if swaps else None
@@ -213,6 +213,9 @@ class PooledRun(Run):
             finally:
                 if swaps:
                     await self.pool.release(self._held)
+
+    async def _init(self, conn):
+        await self.driver.init(conn, self.database, self.program.init)
 
     def borrow(self, lease):
         return self.driver.borrow(self.pool, lease)
@@ -260,7 +263,9 @@ class BareRun(Run):
         self._state = State(lease)
         conn = await self.driver.connect(self.database.url)
         try:
-            await self.init(conn)
+            settings = (self.program.settings or {}).items()
+            init = [*(self.database.set(*each) for each in settings), *self.program.init]
+            await self.driver.init(conn, self.database, init)
             if isinstance(lease, Transaction):
                 async with self.driver.transaction(conn, lease):
                     await self.after_step(conn, None)

@@ -56,7 +56,7 @@ TIME_ZONES = Topic(
     ),
     changes=("set time_zone = '+09:00'",),
     settings=({"time_zone": "+09:00"}, {"time_zone": "-05:00"}),
-    init=("set time_zone = '+04:00'",),
+    init=("set time_zone = '+04:00'", {"time_zone": "+03:00"}),
 )
 TEXT_FORMATS = Topic(
     schema=("create table words (word text)",),
@@ -67,16 +67,24 @@ TEXT_FORMATS = Topic(
     ),
     changes=("set names latin1", "set sql_mode = 'NO_BACKSLASH_ESCAPES'", "set sql_mode = 'ANSI'"),
     settings=({"sql_mode": "NO_BACKSLASH_ESCAPES"}, {"div_precision_increment": 2}),
-    init=("set sql_mode = 'NO_BACKSLASH_ESCAPES'", "set sql_mode = 'PIPES_AS_CONCAT'"),
+    init=(
+        "set sql_mode = 'NO_BACKSLASH_ESCAPES'",
+        "set sql_mode = 'PIPES_AS_CONCAT'",
+        {"sql_mode": "ANSI"},
+    ),
 )
 TRANSACTION_MODES = Topic(
     statements=(INSERT, SELECT_ALL, Read("select @@autocommit, database()")),
+    init=("set autocommit = 1", "set sql_select_limit = 2"),
     changes=(
         "set session transaction read only",
         "set autocommit = 1",
         "use mysql",
         "set sql_select_limit = 1",
         "set sql_safe_updates = 1",
+        "set transaction read only",
+        "set completion_type = 'chain'",
+        "set session transaction isolation level serializable",
     ),
 )
 LEFTOVERS = Topic(
@@ -96,7 +104,7 @@ LEFTOVERS = Topic(
         "insert into numbers values ()",
     ),
     settings=({"@tenant": 3},),
-    init=("set @tenant = 4",),
+    init=("set @tenant = 4", {"@tenant": 5}),
 )
 
 VOCABULARY = Vocabulary(
@@ -187,6 +195,10 @@ class MySQL:
         uncommitted = await self.contents()
         await self._rows("set session transaction isolation level read committed")
         return uncommitted != await self.contents()
+
+    @staticmethod
+    def set(name, value):
+        return f"set {name} = {value!r}"
 
     async def is_stalled(self):
         return await self._sessions("state = 'User sleep' and info like '%sleep(60)%'")

@@ -31,6 +31,7 @@ DELETE = Write("delete from t where n = ?", 1, 2, 3)
 
 COLUMNS = Topic(
     statements=(INSERT_RETURNING, SELECT_SOME, Copy("t", 1, 2)),
+    changes=("alter table t add column own int",),
     migrations=(
         "alter table t add column extra int default 7",
         "alter table t add column other text",
@@ -91,17 +92,24 @@ FUNCTIONS = Topic(
     ),
 )
 TEMP_TABLES = Topic(
-    schema=(function("total() returns bigint", "return (select sum(n) from t)"),),
+    schema=(
+        function("total() returns bigint", "return (select sum(n) from t)"),
+        function("stage() returns void", "create temp table t as select 1 as n, 'f'::text as note"),
+    ),
     statements=(DELETE, INSERT, SELECT_SOME, Read("select total()")),
     changes=(
         "create temp table scratch (n int)",
         "create temp table t as select 2 as n, 'temp'::text as note",
         "create temp table t on commit drop as select 3 as n",
+        "select 1 as n, 'into'::text as note into temp t",
+        "select stage()",
+        "discard temp",
     ),
 )
 TIME_ZONES = Topic(
     schema=(
         "create table log (at timestamptz); insert into log values ('2024-01-01 20:00+00')",
+        function("travel() returns void", "set timezone = 'Asia/Seoul'"),
         function("late() returns bigint", "return count(*) from log where at >= '2024-01-02'"),
     ),
     statements=(
@@ -110,10 +118,15 @@ TIME_ZONES = Topic(
         Write("insert into log values ('2024-01-02 03:00'::timestamptz + ? * interval '1h')", 1),
         Read("select min(at), min(at)::text from log"),
     ),
-    changes=("set timezone = 'Asia/Tokyo'", "set local timezone = 'America/Lima'"),
+    changes=(
+        "set timezone = 'Asia/Tokyo'",
+        "/* trace */ set local time zone 'America/Lima'",
+        "select travel()",
+        "reset all",
+    ),
     settings=({"timezone": "Asia/Tokyo"}, {"TimeZone": "America/Lima"}),
     migrations=("analyze log",),
-    init=("set timezone = 'Asia/Dubai'",),
+    init=("set timezone = 'Asia/Dubai'", {"timezone": "Asia/Tokyo"}),
 )
 TEXT_FORMATS = Topic(
     statements=(
@@ -133,7 +146,7 @@ TEXT_FORMATS = Topic(
         {"intervalstyle": "sql_standard"},
         {"client_encoding": "LATIN1"},
     ),
-    init=("set datestyle = 'iso, dmy'",),
+    init=("set datestyle = 'iso, dmy'", {"intervalstyle": "sql_standard"}),
 )
 SEARCH_PATHS = Topic(
     schema=(tenant("a", "n int, note text"), tenant("b", "n numeric")),
@@ -143,9 +156,15 @@ SEARCH_PATHS = Topic(
         SELECT_SOME,
         Copy("t", 1, 2),
     ),
-    changes=("set search_path = a", "set local search_path = b"),
+    changes=(
+        "set search_path = a",
+        "set local search_path = b",
+        "select set_config('search_path', 'b', false)",
+        "do $$ begin set search_path = a; end $$",
+    ),
     settings=({"search_path": "a"}, {"search_path": "b, public"}),
-    init=("set search_path = a",),
+    migrations=("alter table b.t rename to hidden", "alter table b.hidden rename to t"),
+    init=("set search_path = a", {"search_path": "b, public"}),
 )
 ROLES = Topic(
     schema=(
@@ -167,7 +186,7 @@ ROLES = Topic(
     ),
     settings=({"role": "pg_monitor", "app.tenant": "1"}, {"app.tenant": "3"}),
     migrations=("revoke insert on t from pg_monitor", "alter policy own on t using (true)"),
-    init=("set role pg_monitor", "set app.tenant = '3'"),
+    init=("set role pg_monitor", "set app.tenant = '3'", {"role": "pg_monitor"}),
 )
 LEFTOVERS = Topic(
     schema=(
@@ -191,7 +210,7 @@ LEFTOVERS = Topic(
         "select nextval('numbers')",
     ),
     settings=({"work_mem": "7MB"},),
-    init=("set work_mem = '5MB'", "listen alerts"),
+    init=("set work_mem = '5MB'", "listen alerts", {"work_mem": "6MB"}),
 )
 PREPARED_STATEMENTS = Topic(
     schema=(
@@ -299,8 +318,9 @@ class Postgres:
         count = "select r::text, count(*) from {} as r group by 1 order by 1"
         return {name: dict(await self._conn.fetch(count.format(name))) for (name,) in tables}
 
-    def set_for_transaction(self, name, value):
-        return f"select set_config('{name}', '{value}', true)"
+    @staticmethod
+    def set(name, value, local=False):
+        return f"select set_config('{name}', '{value}', {local})"
 
     async def is_stalled(self):
         return await self._conn.fetchval(f"select true {_OTHERS} and wait_event = 'PgSleep'")

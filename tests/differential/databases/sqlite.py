@@ -15,6 +15,7 @@ ENDLESS = "with recursive c (i) as (select stall() union all select i from c) "
 
 COLUMNS = Topic(
     statements=(INSERT_RETURNING, SELECT_ALL, Write("insert into t (n) values (?)", 19.99, "5")),
+    changes=("alter table t add column own text default 'x'",),
     migrations=(
         "alter table t add column extra int default 7",
         "alter table t rename column note to remark",
@@ -24,11 +25,17 @@ COLUMNS = Topic(
 )
 VIEWS = Topic(
     schema=("create view totals as select count(*) from t",),
-    statements=(Read("select * from totals"), INSERT, Read("pragma user_version")),
+    statements=(
+        Read("select n from t, (select 1 from t, t limit 9) order by 1 limit 40"),
+        Read("select * from totals"),
+        INSERT,
+        Read("pragma user_version"),
+    ),
     migrations=(
         "drop view totals; create view totals as select sum(n), max(n) from t",
         "pragma user_version = 2",
         "vacuum",
+        "begin; insert into t values (8, 'a;b'); /* ; */ delete from t where n = 1; commit;",
     ),
 )
 TEMP_TABLES = Topic(
@@ -36,6 +43,7 @@ TEMP_TABLES = Topic(
     changes=(
         "create temp table scratch (n int)",
         "create temp table t as select 2 as n, 'temp' as other",
+        "/* trace */ create table temp.t (n int, other)",
         "create temp view t as select 1 as n, 2",
         "create temp trigger keep before delete on main.t begin select raise(ignore); end",
     ),
@@ -66,11 +74,12 @@ FOREIGN_KEYS = Topic(
         "insert into new select id from parents; drop table parents; "
         "alter table new rename to parents",
     ),
-    init=("pragma foreign_keys = off",),
+    init=("pragma foreign_keys = off", {"foreign_keys": "off"}),
 )
 PRAGMAS = Topic(
     statements=(
         Read("select count(*) from t where note like 'A'"),
+        Read("select group_concat(n) from t"),
         Read("select * from pragma_cache_size, pragma_recursive_triggers"),
         INSERT,
     ),
@@ -78,10 +87,12 @@ PRAGMAS = Topic(
         "pragma case_sensitive_like = on",
         "pragma query_only = on",
         "pragma cache_size = 11",
+        "PRAGMA main.cache_size(12)",
+        "pragma reverse_unordered_selects = on",
         "pragma recursive_triggers = on",
     ),
     settings=({"cache_size": 22}, {"recursive_triggers": "on"}),
-    init=("pragma cache_size = 33", "pragma case_sensitive_like = on"),
+    init=("pragma cache_size = 33", "pragma case_sensitive_like = on", {"cache_size": 44}),
 )
 COUNTERS = Topic(
     statements=(Read("select last_insert_rowid(), changes(), total_changes()"), INSERT, DELETE),
@@ -148,7 +159,8 @@ class SQLite:
         with self._connect() as conn:
             return conn.execute("select count(*) from t").fetchone()[0]
 
-    def set_for_transaction(self, name, value):
+    @staticmethod
+    def set(name, value, local=False):
         return f"pragma {name} = {value}"
 
     def stall(self):

@@ -14,7 +14,7 @@ class Aiosqlite(Driver):
     database = SQLite
     actions = {  # noqa: RUF012
         Statement: (*QUERIES, "cursor"),
-        Read: (*QUERIES, "cursor", "iterate"),
+        Read: (*QUERIES, "cursor", "iterate", "half_read_cursor"),
         Write: ("execute", "fetch", "executemany", "executemany_lazily", "executemany_and_raise"),
     }
     client_changes = ("set_row_factory", "set_text_factory", "replace_function")
@@ -33,8 +33,9 @@ class Aiosqlite(Driver):
         await conn.create_function("stall", 0, database.stall)
         await super().init(conn, database, statements)
 
-    def create_pool(self, url, **options):
-        return super().create_pool(url, settings={"synchronous": "off"}, **options)
+    def create_pool(self, url, settings, **options):
+        settings = {"synchronous": "off", **(settings or {})}
+        return super().create_pool(url, settings=settings, **options)
 
     async def connect(self, url):
         conn = await aiosqlite.connect(url.removeprefix("sqlite:///"))
@@ -45,6 +46,10 @@ class Aiosqlite(Driver):
         await conn.executescript("pragma foreign_keys = on; pragma synchronous = off")
         # Reading the schema later would be a transaction, whose end resets defer_foreign_keys.
         await conn.execute_fetchall("select 1 from sqlite_master")
+
+    async def close(self, conn):
+        self._unfinished = None  # it would keep its locks even after the close
+        await conn.close()
 
     async def start(self, conn, lease):
         pragmas = (lease.settings or {}) | ({"query_only": "on"} if lease.readonly else {})
@@ -89,6 +94,10 @@ class Aiosqlite(Driver):
     async def iterate(self, conn, sql, args):
         async with conn.execute(sql, args) as cursor:
             return [row async for row in cursor]
+
+    async def half_read_cursor(self, conn, sql, args):
+        self._unfinished = await conn.execute(sql, args)  # kept, so that it keeps its snapshot
+        return await self._unfinished.fetchone()
 
     async def set_row_factory(self, conn):
         conn.row_factory = lambda cursor, row: list(row)

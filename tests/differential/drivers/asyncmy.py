@@ -43,7 +43,7 @@ class Asyncmy(Driver):
 
     async def start(self, conn, lease):
         for name, value in (lease.settings or {}).items():
-            await self.execute(conn, f"set {name} = %s", (value,))
+            await conn.query(self.database.set(name, value))
         if lease.isolation:
             await conn.query(f"set transaction isolation level {lease.isolation}")
         await conn.query("start transaction read only" if lease.readonly else "begin")

@@ -87,7 +87,7 @@ class SQLAlchemy(Driver):
         await conn.begin()
         await self.execute(conn, "select 1", ())
         for name, value in (lease.settings or {}).items():
-            await self.execute(conn, self.database.set_for_transaction(name, value), ())
+            await self.execute(conn, self.database.set(name, value, local=True), ())
         yield
         await conn.commit()
 
