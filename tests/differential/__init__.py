@@ -8,7 +8,8 @@ a new bare connection for each lease. Every result, every error and the committe
     databases/      for each database: its vocabulary of SQL, and the other client that migrates,
                     kills and inspects
     drivers/        for each driver: how it carries out a step
-    run.py          runs a program on the pool, or on bare connections
+    run.py          walks through a program: on the pool in pooled.py, and without it in bare.py
+    outcome.py      what a run notes of each step
     allowed.py      the few differences that are legitimate
     compare.py      finds the first difference that is not
     shrink.py       makes a failing program short

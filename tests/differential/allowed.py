@@ -1,6 +1,6 @@
 """The only ways in which a pool may differ from a new bare connection, each with its reason.
 
-`got` is the pool's outcome, and `right` the bare connection's.
+`got` is the pool's outcome, `right` the bare connection's, and `earlier` the pool's before them.
 
 Three more need no rule, because the programs steer clear of them:
 
@@ -12,94 +12,38 @@ Three more need no rule, because the programs steer clear of them:
   prepared while the column was numeric. Here no column goes from fractions to integers.
 """
 
-from .program import Acquire, Block, Call, Migrate, Shortcut, Swap, Transaction
-from .run import CONNECTION_LOST, Status
+import itertools
+
+from .outcome import CONNECTION_LOST, Status
+from .program import Acquire, Block, Call, Migrate, Savepoint, Shortcut, Swap, Transaction
 
 UNCOMMITTED_WORK = "UncommittedWork"
-
-# How PostgreSQL refuses a statement that was prepared for an earlier schema.
-_OUTDATED = (
+_NO_SUCH_STATEMENT = "26000"
+_IN_ABORTED_TRANSACTION = "25P02"
+_BAD_ARGUMENT = ("DataError 22000", "TypeError", "InternalClientError")
+_OUTDATED_STATEMENT = (
     "0A000",  # the columns of its result have changed
     "42804",  # a parameter no longer has its column's type
     "42883",  # nor the type that an operator or a function takes
-    "42704",  # a parameter's type was dropped
-    "XX000",  # the same, as "cache lookup failed for type"
+    "XX000",  # a parameter's type was dropped: "cache lookup failed for type"
     "OutdatedSchemaCacheError",  # asyncpg's own, when a composite type has changed
 )
 
 
+# Another outcome of one step
+
+
 def agree(got, right):
     """Tell whether the pool's outcome is an acceptable one."""
+    losses = (UNCOMMITTED_WORK, CONNECTION_LOST) if right.state.is_dead else (UNCOMMITTED_WORK,)
     if must_report_loss(right):
-        return _reports_loss(got, right)
-    if _may_report_loss(right) and _reports_loss(got, right):
-        return True
-    return got == right or _is_emptied_setting(got, right) or _fails_twice_over(got, right)
-
-
-def ends_comparison(got, right, earlier):
-    """Tell whether the pool may succeed where the bare connection fails, and part ways with it."""
-    if str(right.error).endswith("26000"):
-        return True  # the borrower deallocated a statement that the bare driver had cached
-    # Nothing tells a client that a column was retyped. A prepared statement goes on taking
-    # arguments of the old type, which the server converts.
-    was_retyped = any(
-        isinstance(outcome.step, Migrate) and "alter column n type" in outcome.step.sql
-        for outcome in earlier
+        return got.error in losses
+    return (
+        got == right
+        or (got.error in losses and _may_report_loss(right))
+        or _is_emptied_setting(got, right)
+        or _has_two_reasons_to_fail(got, right)
     )
-    return was_retyped and got.error is None and str(right.error).endswith("DataError 22000")
-
-
-def may_refuse(got, right, earlier, refused):
-    """Tell whether the pool may fail this call, provided that it then has no effect.
-
-    `earlier` are the outcomes before it, and `refused` the positions of those excused so far.
-    """
-    if got.error == UNCOMMITTED_WORK:
-        # Some errors make SQLite roll back. Going on would commit half of a transaction.
-        return right.state.status is Status.ABORTED
-    if isinstance(got.step, Call) and got.error and _sqlite_refuses(got.step.sql, right.state):
-        return "Refusal(" in got.error
-    if got.error is not None and got.error.endswith("26000"):
-        return _has_deallocated_in_a_function(right, earlier)
-    # Keeping statements prepared has this price, in the drivers' own pools too.
-    is_outdated = got.error is not None and got.error.endswith(_OUTDATED)
-    return is_outdated and _is_first_error_since_migration(earlier, refused)
-
-
-def _sqlite_refuses(sql, state):
-    is_shortcut = isinstance(state.lease, Shortcut)
-    if sql == "pragma foreign_keys = off":
-        # There it would do nothing, and the DROP TABLE that it was meant for would cascade.
-        return is_shortcut or state.status is not Status.IDLE
-    # SQLite cannot reset these counters, and a lease that never writes would see another's.
-    return "last_insert_rowid()" in sql and (is_shortcut or getattr(state.lease, "readonly", False))
-
-
-def _has_deallocated_in_a_function(right, earlier):
-    """The server does not report that, and its error aborts the transaction, so none can retry."""
-    if right.state.status is Status.IDLE:
-        return False
-    for outcome in reversed(earlier):
-        if isinstance(outcome.step, Acquire | Transaction) or str(outcome.error).endswith("26000"):
-            return False
-        if outcome.step == Call("execute", "select forget()") and outcome.error is None:
-            return True
-    return False
-
-
-def _is_first_error_since_migration(earlier, refused):
-    is_same_connection = True
-    for position, outcome in reversed(list(enumerate(earlier))):
-        step = outcome.step
-        is_own_migration = isinstance(step, Call) and step.sql.startswith("alter table")
-        if (isinstance(step, Migrate) or is_own_migration) and outcome.error is None:
-            return True
-        if isinstance(step, Swap):
-            is_same_connection = not is_same_connection
-        elif position in refused and is_same_connection:
-            return False
-    return False
 
 
 def must_report_loss(right):
@@ -108,15 +52,9 @@ def must_report_loss(right):
     # asyncpg's `execute("commit")` is not silent: it returns "ROLLBACK".
     if right.value != "None" or not state.has_written:
         return False
-    if isinstance(right.step, Acquire):
-        return True
-    if isinstance(right.step, Transaction) and state.is_dead:
+    if isinstance(right.step, Acquire) or (isinstance(right.step, Transaction) and state.is_dead):
         return True
     return _is_ending(right.step) and state.status is Status.ABORTED
-
-
-def _is_ending(step):
-    return isinstance(step, Block) or step == Call("commit")
 
 
 def _may_report_loss(right):
@@ -126,25 +64,121 @@ def _may_report_loss(right):
         return False
     if state.is_dead:
         return right.error in (None, CONNECTION_LOST)
-    if isinstance(right.step, Acquire) and state.status is Status.UNSURE:
-        return right.error is None
-    # When SQLite rolls back by itself, the savepoints go too.
-    is_silent = right.error is None or "no such savepoint" in right.error
-    return state.status is Status.ABORTED and is_silent
-
-
-def _reports_loss(got, right):
-    errors = (UNCOMMITTED_WORK, CONNECTION_LOST) if right.state.is_dead else (UNCOMMITTED_WORK,)
-    return got.error in errors
-
-
-def _fails_twice_over(got, right):
-    """Given bad arguments in an aborted transaction, asyncpg's cache decides which is reported."""
-    codes = {str(outcome.error).split()[-1] for outcome in (got, right)}
-    return any(codes == {"25P02", other} for other in ("22000", "TypeError", "InternalClientError"))
+    if state.status is Status.ABORTED:  # when SQLite rolls back by itself, the savepoints go too
+        return right.error is None or "no such savepoint" in right.error
+    return state.status is Status.UNSURE and isinstance(right.step, Acquire) and not right.error
 
 
 def _is_emptied_setting(got, right):
     """PostgreSQL cannot forget a custom setting. After a reset it reads as '', not as NULL."""
-    reads_it = isinstance(got.step, Call) and "current_setting('app." in got.step.sql
+    reads_it = "current_setting('app." in _sql(got)
     return reads_it and got.value is not None and got.value.replace("''", "None") == right.value
+
+
+def _has_two_reasons_to_fail(got, right):
+    """Given bad arguments in an aborted transaction, asyncpg's cache decides which is reported."""
+    return any(
+        _failed(one, _IN_ABORTED_TRANSACTION) and _failed(other, _BAD_ARGUMENT)
+        for one, other in ((got, right), (right, got))
+    )
+
+
+# An error in place of a step, which must then have had no effect
+
+
+def may_refuse(got, right, earlier, refused):
+    """Tell whether the pool may fail this step. `refused` holds the positions excused so far."""
+    state = right.state
+    if got.error == UNCOMMITTED_WORK:
+        # Some errors make SQLite roll back. Going on would commit half of a transaction.
+        return state.status is Status.ABORTED
+    if "Refusal(" in str(got.error):
+        return _would_mislead_on_sqlite(_sql(got), state)
+    if _failed(got, _NO_SUCH_STATEMENT):
+        # The server does not report a function's DEALLOCATE, and the error aborts the
+        # transaction, so there can be no second try.
+        return state.status is not Status.IDLE and _is_first_error_since_deallocate(earlier)
+    # Keeping statements prepared has this price, in the drivers' own pools too.
+    return _failed(got, _OUTDATED_STATEMENT) and _is_first_error_since_migration(earlier, refused)
+
+
+def _would_mislead_on_sqlite(sql, state):
+    is_shortcut = isinstance(state.lease, Shortcut)
+    if sql == "pragma foreign_keys = off":
+        # There it would do nothing, and the DROP TABLE that it was meant for would cascade.
+        return is_shortcut or state.status is not Status.IDLE
+    # A lease that cannot have written would read another's counters.
+    return "last_insert_rowid()" in sql and (is_shortcut or getattr(state.lease, "readonly", False))
+
+
+def _is_first_error_since_deallocate(earlier):
+    for outcome in _this_lease_backwards(earlier):
+        if _failed(outcome, _NO_SUCH_STATEMENT):
+            return False
+        if _sql(outcome) == "select forget()" and not outcome.error:
+            return True
+    return False
+
+
+def _is_first_error_since_migration(earlier, refused):
+    is_same_connection = True
+    for position, outcome in reversed(list(enumerate(earlier))):
+        migrates = isinstance(outcome.step, Migrate) or _sql(outcome).startswith("alter table")
+        if migrates and not outcome.error:
+            return True
+        if isinstance(outcome.step, Swap):
+            is_same_connection = not is_same_connection
+        elif position in refused and is_same_connection:
+            return False
+    return False
+
+
+# A difference that lasts, so that the rest of the program cannot be compared
+
+
+def may_part_ways(driver, got, right, earlier):
+    """Tell whether the two runs may go their own ways from here."""
+    if _failed(right, _NO_SUCH_STATEMENT):
+        return True  # the borrower deallocated a statement that only the bare driver tripped over
+    if _failed(right, "DataError 22000") and not got.error:
+        # Nothing tells a client that a column was retyped. A prepared statement goes on taking
+        # arguments of the old type, which the server converts.
+        return any("alter column n type" in _sql(each) and not each.error for each in earlier)
+    # psycopg sends DEALLOCATE ALL after these if it has cached anything, on any connection. That
+    # takes the borrower's own PREPAREd statements along.
+    sees_prepared = _prepares(got) or "pg_prepared_statements" in _sql(got)
+    if driver.name == "psycopg" and sees_prepared:
+        pairs = itertools.combinations(_this_lease_backwards(earlier), 2)
+        return any(_prepares(first) and _makes_psycopg_deallocate(then) for then, first in pairs)
+    return False
+
+
+def _makes_psycopg_deallocate(outcome):
+    if isinstance(outcome.step, Savepoint):
+        return outcome.error is not None
+    return outcome.step == Call("rollback") or _sql(outcome).startswith(("alter", "discard"))
+
+
+def _prepares(outcome):
+    return _sql(outcome).startswith(("prepare", "select remember()"))
+
+
+# Reading outcomes
+
+
+def _sql(outcome):
+    return getattr(outcome.step, "sql", "")
+
+
+def _failed(outcome, codes):
+    return outcome.error is not None and outcome.error.endswith(codes)
+
+
+def _is_ending(step):
+    return isinstance(step, Block) or step == Call("commit")
+
+
+def _this_lease_backwards(earlier):
+    return itertools.takewhile(
+        lambda outcome: not isinstance(outcome.step, Acquire | Transaction), reversed(earlier)
+    )

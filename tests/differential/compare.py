@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from . import allowed
+from .bare import BareRun
+from .outcome import HANGS, Outcome
+from .pooled import PooledRun
 from .program import source
-from .run import BareRun, Outcome, PooledRun
 
 
 @dataclass(frozen=True)
@@ -26,19 +28,21 @@ async def compare(driver, database, program):
     refused = {}
     while True:
         bare = await BareRun(driver, database, program, refused).run()
-        for position, (got, right) in enumerate(zip(pooled, bare, strict=True)):
-            if right.error == "hangs":
-                raise AssertionError(f"the bare driver hangs at {source(right.step)}")
-            if got.step == right.step and (position in refused or allowed.agree(got, right)):
-                continue
-            if allowed.ends_comparison(got, right, pooled[:position]):
-                return None
-            if position in refused or not allowed.may_refuse(
-                got, right, pooled[:position], refused
-            ):
-                return Difference(got, right)
-            # To see that it had no effect, start again and let the bare connection fail there.
-            refused[position] = got
-            break
-        else:
+        assert bare[-1].error != HANGS, f"the bare driver hangs at {source(bare[-1].step)}"
+        position = _first_disagreement(pooled, bare, refused)
+        if position is None:
             return None
+        got, right, earlier = pooled[position], bare[position], pooled[:position]
+        if allowed.may_part_ways(driver, got, right, earlier):
+            return None
+        if position in refused or not allowed.may_refuse(got, right, earlier, refused):
+            return Difference(got, right)
+        # To see that it had no effect, start again and let the bare connection fail there too.
+        refused[position] = got
+
+
+def _first_disagreement(pooled, bare, refused):
+    for position, (got, right) in enumerate(zip(pooled, bare, strict=True)):
+        if got.step != right.step or not (position in refused or allowed.agree(got, right)):
+            return position
+    return None

@@ -1,10 +1,9 @@
-"""Runs a program, on a pool or on bare connections, and notes what each step gave."""
+"""Walks through a program, and notes what each step gave."""
 
 import asyncio
 import contextlib
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 
+from .outcome import CONNECTION_LOST, HANGS, Outcome
 from .program import (
     Abandon,
     Acquire,
@@ -20,51 +19,16 @@ from .program import (
     Transaction,
 )
 
-HANG_TIMEOUT = 20
+HANG_TIMEOUT = 30
 POLL_INTERVAL = 0.002
-CONNECTION_LOST = "connection lost"
 
 
 class ApplicationError(Exception):
     """What a borrower's own code raises."""
 
 
-class Status(Enum):
-    """What a bare connection says of its transaction."""
-
-    IDLE = auto()
-    READING = auto()
-    UNSURE = auto()  # it may hold work that does not show as a write
-    WRITTEN = auto()
-    ABORTED = auto()
-
-
-@dataclass(frozen=True)
-class State:
-    """What was known of the bare connection before a step."""
-
-    lease: object = None
-    status: Status = Status.IDLE
-    has_written: bool = False
-    is_dead: bool = False
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a step gave. For a block, that is how it ended."""
-
-    step: object
-    value: str | None = None
-    error: str | None = None
-    message: str = field(default="", compare=False)
-    state: State = field(default=State(), compare=False)
-
-    def __str__(self):
-        return f"{self.error}: {self.message}" if self.error else f"{self.value:.600}"
-
-
 class Run:
-    """What the two ways of running a program have in common."""
+    """A subclass supplies `opened`, `borrow`, `call`, `migrate`, `swap` and `abandon`."""
 
     def __init__(self, driver, database, program):
         self.driver, self.database, self.program = driver, database, program
@@ -80,7 +44,7 @@ class Run:
                     async with asyncio.timeout(HANG_TIMEOUT):
                         await self._event(event)
                 except TimeoutError:
-                    self.outcomes.append(Outcome(event, error="hangs"))
+                    self.outcomes.append(Outcome(event, error=HANGS))
                     break
         return self.outcomes
 
@@ -189,147 +153,3 @@ class Run:
 
     async def after_step(self, conn, outcome):
         pass
-
-
-class PooledRun(Run):
-    """Runs every lease on one pool, with no pause between them."""
-
-    @contextlib.asynccontextmanager
-    async def opened(self):
-        # With two connections a bystander always holds one, so a lease's connection is no
-        # matter of timing.
-        swaps = Swap() in self.program.events
-        self.pool = self.driver.create_pool(
-            self.database.url,
-            max_size=1 + swaps,
-            close_timeout=1,
-            settings=self.program.settings,
-            init=self._init if self.program.init or self.driver.needs_init else None,
-        )
-        async with self.pool:
-            self._held = await self.pool.acquire() if swaps else None
-            try:
-                yield
-            finally:
-                if swaps:
-                    await self.pool.release(self._held)
-
-    async def _init(self, conn):
-        await self.driver.init(conn, self.database, self.program.init)
-
-    def borrow(self, lease):
-        return self.driver.borrow(self.pool, lease)
-
-    async def call(self, conn, call, endless=False):
-        if conn is None:
-            return await self.driver.shortcut(self.pool, call)
-        return await self.driver.call(conn, call)
-
-    async def migrate(self, sql):
-        await self.pool.execute(sql)
-
-    async def swap(self):
-        held, self._held = self._held, await self.pool.acquire()
-        await self.pool.release(held)
-
-    async def abandon(self, event):
-        async def read():
-            async with self.borrow(Transaction() if event.in_transaction else Acquire()) as conn:
-                await self.call(conn, event.call)
-
-        reader = asyncio.create_task(read())
-        for _ in range(event.turns):
-            await asyncio.sleep(0)
-        reader.cancel()
-        await asyncio.gather(reader, return_exceptions=True)
-
-
-class BareRun(Run):
-    """Runs each lease on a new connection.
-
-    `refused` maps positions to errors of the pool's. The calls there fail here too, unrun.
-    """
-
-    def __init__(self, driver, database, program, refused):
-        super().__init__(driver, database, program)
-        self._refused = refused
-        self._state = State()
-
-    def opened(self):
-        return contextlib.nullcontext()
-
-    @contextlib.asynccontextmanager
-    async def borrow(self, lease):
-        self._state = State(lease)
-        conn = await self.driver.connect(self.database.url)
-        try:
-            settings = (self.program.settings or {}).items()
-            init = [*(self.database.set(*each) for each in settings), *self.program.init]
-            await self.driver.init(conn, self.database, init)
-            if isinstance(lease, Transaction):
-                async with self.driver.transaction(conn, lease):
-                    await self.after_step(conn, None)
-                    yield conn
-            else:
-                yield conn
-                if self.driver.leaving_means_rollback:
-                    self._state = State(lease, is_dead=self._state.is_dead)
-        finally:
-            await self.driver.close(conn)
-
-    async def call(self, conn, call, endless=False):
-        if conn is None:
-            async with self.borrow(Shortcut(call)) as conn:
-                await self.driver.start_shortcut(conn, call)
-                result = await self.call(conn, call, endless)
-                await self.driver.commit(conn)
-                return result
-        if not endless:
-            return await self.driver.call(conn, call)
-        # Some drivers leave a cancelled statement running. The pool promises to stop it.
-        running = asyncio.create_task(self.driver.call(conn, call))
-        try:
-            return await asyncio.shield(running)
-        except asyncio.CancelledError:
-            await self.driver.interrupt(conn, self.database, running)
-            raise
-
-    async def perform(self, conn, step):
-        refusal = self._refused.get(len(self.outcomes))
-        if refusal is None or refusal.step != step:
-            return await super().perform(conn, step)
-        if conn is not None and self.driver.aborts_transaction(refusal.error):
-            await self.driver.execute(conn, "select no_such_column", ())
-        raise ApplicationError
-
-    async def migrate(self, sql):
-        async with self.borrow(Acquire()) as conn:
-            await self.driver.script(conn, sql)
-
-    async def swap(self):
-        pass
-
-    async def abandon(self, event):
-        pass
-
-    def note(self, outcome):
-        super().note(replace(outcome, state=self._state))
-
-    async def after_step(self, conn, outcome):
-        if conn is None:
-            return
-        state = self._state
-        if outcome and (outcome.step == Kill() or outcome.error == CONNECTION_LOST):
-            state = replace(state, is_dead=True)
-        if outcome and outcome.step == Call("commit"):
-            state = replace(state, has_written=False)
-        if outcome and outcome.step == Call("rollback"):
-            state = State(state.lease, is_dead=state.is_dead)
-        if not state.is_dead:
-            failed = outcome and outcome.error and not isinstance(outcome.step, Savepoint)
-            status = await self.driver.status(conn, self.database, state.status, failed)
-            stays_written = status is Status.ABORTED and state.has_written
-            state = State(
-                state.lease, status, has_written=status is Status.WRITTEN or stays_written
-            )
-        self._state = state

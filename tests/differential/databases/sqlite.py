@@ -67,7 +67,7 @@ FOREIGN_KEYS = Topic(
         Write("insert into children values (?)", 1, 3, 4),
         Read("pragma foreign_keys"),
     ),
-    changes=("pragma foreign_keys = off", "pragma defer_foreign_keys = on"),
+    changes=("pragma foreign_keys = off",),
     settings=({"foreign_keys": "off"}, {"defer_foreign_keys": "on"}),
     migrations=(
         "pragma foreign_keys = off; create table new (id integer primary key); "

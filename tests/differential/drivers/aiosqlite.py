@@ -6,7 +6,7 @@ import aiosqlite
 
 from ..databases.sqlite import SQLite
 from ..generate import Read, Statement, Write
-from ..run import Status
+from ..outcome import Status
 from .base import QUERIES, Driver, column_names
 
 
@@ -44,8 +44,6 @@ class Aiosqlite(Driver):
 
     async def configure(self, conn):
         await conn.executescript("pragma foreign_keys = on; pragma synchronous = off")
-        # Reading the schema later would be a transaction, whose end resets defer_foreign_keys.
-        await conn.execute_fetchall("select 1 from sqlite_master")
 
     async def close(self, conn):
         self._unfinished = None  # it would keep its locks even after the close
@@ -59,6 +57,7 @@ class Aiosqlite(Driver):
         await conn.executescript(f"{settings} {begin}; {settings}")
 
     async def interrupt(self, conn, database, running):
+        self._unfinished = None  # or every later statement would be interrupted too
         await conn.interrupt()
         await asyncio.gather(running, return_exceptions=True)
 

@@ -7,7 +7,7 @@ from asyncmy.cursors import DictCursor, SSCursor
 
 from ..databases import mysql
 from ..generate import Read, Statement, Write
-from ..run import Status
+from ..outcome import Status
 from .base import QUERIES, Driver
 
 _LOST = (0, 1927, 2006, 2013)
@@ -47,6 +47,10 @@ class Asyncmy(Driver):
         if lease.isolation:
             await conn.query(f"set transaction isolation level {lease.isolation}")
         await conn.query("start transaction read only" if lease.readonly else "begin")
+
+    async def start_shortcut(self, conn, call):
+        if call.action.startswith("executemany"):
+            await conn.begin()  # all rows or none, even with autocommit
 
     async def status(self, conn, database, before, failed):
         if await database.has_uncommitted_rows():

@@ -8,7 +8,7 @@ import asyncpg
 
 from ..databases.postgres import Postgres
 from ..generate import Copy, Read, Statement, Write
-from ..run import Status
+from ..outcome import Status
 from .base import QUERIES, Driver
 
 _BATCHES = ("executemany", "executemany_lazily", "fetchmany")

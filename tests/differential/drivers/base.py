@@ -8,14 +8,16 @@ import asyncpool
 from ..program import Transaction
 from ..run import ApplicationError
 
-# A lease and a shortcut of the same name give the same result.
+# An action that is listed twice is chosen twice as often.
 QUERIES = ("fetch", "fetch", "fetchrow", "fetchval")
 
 
 class Driver:
     """A subclass lists its `actions` for each kind of statement, and its `client_changes`.
 
-    Each is a method. It gets a pooled or a bare connection, and must treat the two alike.
+    Each is a method. It gets a pooled or a bare connection, and must treat the two alike. For the
+    bare side a subclass also supplies `connect`, `start` (a transaction as the pool would start
+    it) and `status`; and for errors, `error_name` and `is_connection_lost`.
     """
 
     needs_init = False

@@ -7,7 +7,7 @@ from psycopg.types.string import TextLoader
 
 from ..databases.postgres import Postgres
 from ..generate import Copy, Read, Statement, Write
-from ..run import Status
+from ..outcome import Status
 from .base import QUERIES, Driver, column_names
 
 
