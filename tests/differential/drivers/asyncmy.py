@@ -20,7 +20,7 @@ class Asyncmy(Driver):
         Read: (*QUERIES, "dict_cursor", "unbuffered_cursor"),
         Write: ("execute", "execute", "fetch", "executemany", "executemany_lazily"),
     }
-    client_changes = ("set_autocommit", "set_charset")
+    client_changes = ("set_autocommit", "select_db")
 
     def outlives(self, call):
         # Half a batch must not be committed. asyncmy prevents that by closing the connection.
@@ -74,5 +74,5 @@ class Asyncmy(Driver):
     async def set_autocommit(self, conn):
         await conn.autocommit(True)
 
-    async def set_charset(self, conn):
-        await conn.set_charset("latin1")
+    async def select_db(self, conn):
+        await conn.select_db("mysql")

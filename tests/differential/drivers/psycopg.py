@@ -28,8 +28,9 @@ class Psycopg(Driver):
         return super().create_pool(url.replace("://", "+psycopg://", 1), **options)
 
     def error_name(self, error):
-        if isinstance(error, psycopg.errors.PipelineAborted):  # which of the two is up to timing
-            error = psycopg.errors.InFailedSqlTransaction()
+        # It is up to timing whether a batch raises its first error, or one that follows from it.
+        while isinstance(error, psycopg.errors.PipelineAborted) and error.__context__:
+            error = error.__context__
         return f"{type(error).__name__} {getattr(error, 'sqlstate', None) or ''}".strip()
 
     def is_connection_lost(self, error):

@@ -95,7 +95,9 @@ class SQLAlchemy(Driver):
         await self.inner.script(await _driver_connection(conn), sql)
 
     async def interrupt(self, conn, database, running):
-        await self.inner.interrupt(await _driver_connection(conn), database, running)
+        inner = await _driver_connection(conn)
+        await self.inner.interrupt(inner, database, running)
+        await self.inner.rollback(inner)  # SQLite's close would wait for the cursor's collection
         await conn.invalidate()
 
     async def status(self, conn, database, before, failed):
