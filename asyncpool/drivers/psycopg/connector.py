@@ -116,8 +116,6 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
             return False
         if conn.pgconn.transaction_status != IDLE or session.is_busy or session.fatal_error():
             return False
-        if session.statements.is_changed:
-            return False
         self._end_lease(session)
         return True
 
@@ -159,9 +157,6 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
             await self._roll_back(session)
         else:
             self._end_lease(session)
-        if session.statements.is_changed and not self._resets_session(session):
-            # Ask now, as the next borrower may only use pipelines, in which that cannot be done.
-            await session.wait(session.statements.check(Effect.NONE))
 
     async def _roll_back(self, session: Session, after: str = "") -> list[psycopg.pq.abc.PGresult]:
         """The reset goes in the same message, which is sent even if the loop then stops."""

@@ -95,6 +95,10 @@ def _one_after_another(first: PQGen[None], second: PQGen[None]) -> PQGen[None]:
     yield from second
 
 
+def is_entering_pipeline(conn: Connection) -> bool:
+    return conn._pipeline is not None and not conn._pipeline.level
+
+
 def queue_command(conn: Connection, sql: str) -> PQGen[Any]:
     """Put a statement in the open pipeline."""
     return conn._exec_command(sql.encode())

@@ -127,7 +127,14 @@ class Session(PostgresSession):
 
     def wait(self, gen: PQGen[Result]) -> Awaitable[Result]:
         """Run an exchange, whether psycopg's or the pool's."""
+        if private.is_entering_pipeline(self.conn):
+            return self._enter_pipeline(gen)
         return self.waiter.wait(self._watched(gen))
+
+    async def _enter_pipeline(self, gen: PQGen[Result]) -> Result:
+        # Two exchanges, as one that is cancelled is still finished, and nothing would leave it.
+        await self.waiter.wait(self._watched(self.statements.before_pipeline()))
+        return await self.waiter.wait(self._watched(gen))
 
     def _watched(self, gen: PQGen[Result]) -> PQGen[Result]:
         self.is_reset = False

@@ -45,8 +45,7 @@ class Statements:
         self.has_work = False
         #: Whether the reset's own prepared statement exists, as far as is known.
         self.is_check_prepared = False
-        #: Whether the scope has probably changed, and the server has not been asked since.
-        self.is_changed = False
+        self._is_changed = False  # the scope has probably changed since the server was last asked
         self._last: private.Query | None = None
         self._reports: tuple[bytes | None, ...] = ()
         self._ran_ddl = False
@@ -58,7 +57,7 @@ class Statements:
     def _key(self, query: private.Query) -> Hashable:
         if self.record is not None:
             self.record(_texts(query))
-        is_for_this_lease = self.is_changed or (0 in query.types and _has_untyped_fraction(query))
+        is_for_this_lease = self._is_changed or (0 in query.types and _has_untyped_fraction(query))
         scope = self.plans and self.plans.scope
         return query.query, query.types, scope, self._generation, is_for_this_lease and self._lease
 
@@ -74,32 +73,36 @@ class Statements:
         self._note_reports(plans)
         text = query if isinstance(query, str) else self._text_of(query)
         effect = plans.effects.of(text, may_be_script=True)
-        if self.is_changed or plans.needs_check(effect):
+        if self._is_changed or plans.needs_check(effect):
             return self._catch_up(plans, effect, text)
         self.note(effect, text)
         return None
 
+    def before_pipeline(self) -> PQGen[None]:
+        """The same, while the server can still be asked."""
+        if self.plans is not None:
+            self._note_reports(self.plans)
+            yield from self._check(self.plans, Effect.NONE)
+
     def _catch_up(self, plans: Plans, effect: Effect, text: str) -> PQGen[None]:
-        if self._pgconn.pipeline_status:  # in which the server cannot be asked
-            if self.is_changed and effect in (Effect.NONE, Effect.UNKNOWN):
-                yield from private.queue_command(self._conn, DISCARD_PLANS)
-                effect = Effect.SCRIPT
-        elif plans.needs_check(effect) and self._pgconn.transaction_status != ABORTED:
-            yield from self.check(effect)
+        if not self._pgconn.pipeline_status:
+            yield from self._check(plans, effect)
+        elif self._is_changed and effect in (Effect.NONE, Effect.UNKNOWN):
+            yield from private.queue_command(self._conn, DISCARD_PLANS)
+            effect = Effect.SCRIPT
         self.note(effect, text)
 
-    def check(self, effect: Effect) -> PQGen[None]:
-        """Ask the server for the scope, ahead of a statement that has `effect`."""
-        assert self.plans is not None
-        yield from self.plans.check(effect, self._fetch).__await__()
-        self.is_changed &= effect is Effect.SCRIPT
+    def _check(self, plans: Plans, effect: Effect) -> PQGen[None]:
+        if plans.needs_check(effect) and self._pgconn.transaction_status != ABORTED:
+            yield from plans.check(effect, self._fetch).__await__()
+            self._is_changed &= effect is Effect.SCRIPT
 
     def note(self, effect: Effect, text: str = "") -> None:
         """Say that a statement is about to run."""
         if self.plans is not None:
             self.plans.note(effect, text)
             if effect in _CHANGES:
-                self.is_changed = True
+                self._is_changed = True
                 if effect is Effect.DDL:
                     self._ran_ddl = True
                     self.expire()
@@ -109,6 +112,7 @@ class Statements:
         reports = tuple(map(self._pgconn.parameter_status, _REPORTED))
         if reports != self._reports:
             self._reports = reports
+            self._is_changed |= bool(self._pgconn.pipeline_status)
             plans.note_reports(self._conn.info.parameter_status)
 
     def _text_of(self, query: Any) -> str:
@@ -160,7 +164,7 @@ class Statements:
     def reset(self) -> bool:
         """Return to the baseline, and say whether the reset must include DISCARD PLANS."""
         assert self.plans is not None
-        self.is_changed = False
+        self._is_changed = False
         self._note_reports(self.plans)
         return self.plans.reset()
 

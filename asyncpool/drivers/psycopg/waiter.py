@@ -69,7 +69,7 @@ class Waiter:
                 wanted = self._step(gen, None)
             except StopIteration as done:
                 self._steps += 1
-                if self._steps >= _STEPS_AT_ONCE:
+                if self._steps >= _STEPS_AT_ONCE and self._pgconn.transaction_status == ACTIVE:
                     self._steps = 0
                     await asyncio.sleep(0)
                 result: Result = done.value

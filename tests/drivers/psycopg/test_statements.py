@@ -1,5 +1,6 @@
 """Prepared statements and plans give each borrower what a new connection would."""
 
+import asyncio
 import contextlib
 import datetime
 from decimal import Decimal
@@ -169,3 +170,42 @@ async def test_without_a_cache_nothing_is_prepared(open_pool):
     pool = await open_pool(connect_args={"prepare_threshold": None})
     for _ in range(8):
         assert await pool.fetch("select name from pg_prepared_statements") == []
+
+
+async def test_a_pipeline_follows_a_setting_that_a_function_changed(open_pool, outside):
+    outside(
+        "create function midnight() returns int language plpgsql "
+        f"as $$ begin return {EPOCH}; end $$;"
+        "create function travel() returns void language plpgsql "
+        "as $$ begin set timezone = 'Asia/Tokyo'; end $$"
+    )
+    pool = await open_pool(settings={"timezone": "UTC"})
+    assert await pool.fetchval("select midnight()") == UTC
+    async with pool.transaction() as conn:
+        await conn.execute("select travel()")
+        async with conn.pipeline():
+            assert await value(conn, "select midnight()") == TOKYO
+    assert await pool.fetchval("select midnight()") == UTC
+
+
+@pytest.mark.parametrize("wait", [0, 0.02])
+async def test_a_pipeline_that_is_cancelled_as_it_begins_keeps_the_connection(open_pool, wait):
+    pool = await open_pool(validation_timeout=10)
+    with pytest.raises(TimeoutError):
+        async with pool.transaction() as conn:
+            await conn.execute("set local timezone = 'Asia/Tokyo'")
+            async with asyncio.timeout(wait):
+                await conn.cursor().executemany("select pg_sleep(%s)", [[60]])
+    assert (await pool.fetchval("select 1"), pool.stats().connects) == (1, 1)
+
+
+@pytest.mark.parametrize("use", ["executemany", "pipeline"])
+async def test_a_lease_goes_on_after_a_pipeline_was_cancelled_as_it_began(open_pool, use):
+    pool = await open_pool(connect_args={"autocommit": True}, validation_timeout=10)
+    async with pool.acquire() as conn:
+        await conn.execute("set timezone = 'Asia/Tokyo'")
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0):
+                async with conn.pipeline() if use == "pipeline" else contextlib.nullcontext():
+                    await conn.cursor().executemany("select pg_sleep(%s)", [[60]])
+        assert await value(conn, "select 1") == 1
