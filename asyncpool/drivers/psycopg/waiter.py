@@ -100,10 +100,10 @@ class Waiter:
         """Run `gen` until it has to wait, and return what for."""
         wanted: int = gen.send(ready)
         if wanted & WRITE:
-            for step in range(_STEPS_AT_ONCE):
+            for _ in range(_STEPS_AT_ONCE):
                 if not wanted & WRITE or self._pgconn.flush():  # the socket is full
                     break
-                wanted = gen.send(WRITE if step % 16 else wanted)  # a read for each costs more
+                wanted = gen.send(WRITE)
         return wanted
 
     def _continue(self, gen: PQGen[Any], wanted: int) -> asyncio.Future[Any]:

@@ -152,3 +152,10 @@ async def test_a_stream_may_follow_a_batch_that_timed_out(open_pool):
             async with asyncio.timeout(0.02):
                 await slow_batch(conn)
         assert [row async for row in conn.cursor().stream("select 1")] == [(1,)]
+
+
+async def test_a_batch_raises_its_first_error(pool):
+    for _ in range(30):
+        with pytest.raises(psycopg.errors.UniqueViolation):
+            await pool.executemany(INSERT, [[1], [1], *([n] for n in range(2, 12))])
+    assert await ids(pool) == []
