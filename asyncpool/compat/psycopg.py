@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from sys import _getframe
 from time import monotonic
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import psycopg
 import psycopg_pool
@@ -52,7 +52,7 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[ACT]):
         self,
         conninfo: Any = "",
         *,
-        connection_class: type[ACT] = cast("type[ACT]", psycopg.AsyncConnection),
+        connection_class: type[ACT] = psycopg.AsyncConnection,  # type: ignore[assignment]
         kwargs: Any = None,
         min_size: int = 4,
         max_size: int | None = None,
