@@ -11,7 +11,7 @@ from psycopg import pq, sql
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
-from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Plans
+from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Plans, reads_clock
 from asyncpool.drivers.postgres.transactions import aborted_transaction
 from asyncpool.drivers.psycopg import private
 from asyncpool.drivers.psycopg.waiter import ABORTED, IDLE
@@ -48,6 +48,7 @@ class Statements:
         self._is_changed = False  # the scope has probably changed since the server was last asked
         self._last: private.Query | None = None
         self._reports: tuple[bytes | None, ...] = ()
+        self._reads_clock = False  # of the statement that is running
         self._ran_ddl = False
         # Both are part of the cache's keys. Statements whose keys are left behind age out.
         self._generation = 0
@@ -57,7 +58,11 @@ class Statements:
     def _key(self, query: private.Query) -> Hashable:
         if self.record is not None:
             self.record(_texts(query))
-        is_for_this_lease = self._is_changed or (0 in query.types and _has_untyped_fraction(query))
+        is_for_this_lease = (
+            self._is_changed
+            or self._reads_clock
+            or (0 in query.types and _has_untyped_fraction(query))
+        )
         scope = self.plans and self.plans.scope
         return query.query, query.types, scope, self._generation, is_for_this_lease and self._lease
 
@@ -72,6 +77,7 @@ class Statements:
             return None
         self._note_reports(plans)
         text = query if isinstance(query, str) else self._text_of(query)
+        self._reads_clock = reads_clock(text) is not None
         effect = plans.effects.of(text, may_be_script=True)
         if self._is_changed or plans.needs_check(effect):
             return self._catch_up(plans, effect, text)

@@ -209,3 +209,7 @@ async def test_a_lease_goes_on_after_a_pipeline_was_cancelled_as_it_began(open_p
                 async with conn.pipeline() if use == "pipeline" else contextlib.nullcontext():
                     await conn.cursor().executemany("select pg_sleep(%s)", [[60]])
         assert await value(conn, "select 1") == 1
+
+
+async def test_a_literal_that_reads_the_clock_is_read_for_each_borrower(pool):
+    assert len({await pool.fetchval("select 'now'::timestamptz") for _ in range(3)}) == 3
