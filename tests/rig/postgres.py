@@ -26,6 +26,7 @@ _SETTINGS = {
     "full_page_writes": "off",
     "autovacuum": "off",
     "jit": "off",
+    "password_encryption": "scram-sha-256",  # the default from PostgreSQL 14
     "wal_keep_size": "64MB",
     "wal_retrieve_retry_interval": "100ms",
 }

@@ -232,12 +232,19 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
         private.set_transaction(conn, transaction)
 
     async def commit(self, conn: Connection) -> None:
-        if await _end_transaction(conn, "COMMIT") != "COMMIT":
+        try:
+            status = await conn.execute("COMMIT")
+        finally:
+            _forget_transaction(conn)
+        if status != "COMMIT":
             raise postgres.aborted_transaction()
 
     async def rollback_transaction(self, conn: Connection) -> None:
         """End what `begin` began, in the middle of a lease."""
-        await _end_transaction(conn, "ROLLBACK")
+        try:
+            await conn.execute("ROLLBACK")
+        finally:
+            _forget_transaction(conn)
 
     def run(
         self, conn: Connection, operation: Callable[..., Awaitable[Any]], *args: Any
@@ -270,12 +277,9 @@ def _enter_scope(session: Session, settings: Mapping[str, str]) -> bool:
     return discards
 
 
-async def _end_transaction(conn: Connection, command: str) -> str:
-    try:
-        return await conn.execute(command)
-    finally:
-        if not conn.is_closed() and not conn.session.pipeline.opening:
-            private.set_transaction(conn, None)
+def _forget_transaction(conn: Connection) -> None:
+    if not conn.session.pipeline.opening:  # or its BEGIN is still to be sent
+        private.set_transaction(conn, None)
 
 
 def _why_not_pipelined(session: Session, config: Config) -> str | None:

@@ -32,6 +32,7 @@ _REPORTED_SETTINGS = """application_name DateStyle default_transaction_read_only
 _needs_awaited_reset = re.compile(r"\b(prepare|deallocate|discard|idle_session_timeout)\b", re.I)
 _drops_statements = re.compile(r"\b(deallocate|discard)\s+(prepare\s+)?all\b", re.I)
 _MOST_TEXTS = 256
+_END = Effect.END
 _ORDINARY = (Effect.UNKNOWN, Effect.NONE)
 _MAY_SET = (Effect.SET, Effect.CHANGE, Effect.SCRIPT)
 
@@ -113,32 +114,32 @@ class Session(PostgresSession):
 
     # A borrower's statements.
 
-    async def before(self, sql: str, timeout: float | None, *, may_be_script: bool = False) -> None:
-        """Make the session fit to run `sql`, which is not cached, and note what it may do."""
-        effect = await self._check_scope(sql, timeout, may_be_script)
-        self._needs_guards |= effect not in (Effect.CONTROL, Effect.END)
-
-    async def _check_scope(self, sql: str, timeout: float | None, may_be_script: bool) -> Effect:
+    async def before(
+        self, sql: str, timeout: float | None, may_be_script: bool = False, is_cached: bool = False
+    ) -> None:
+        """Make the session fit to run `sql`, and take note of what that may do."""
         if self._cancel is not None:
             await self.wait_for_cancel(timeout)
-        if not self.protocol.is_in_transaction():
-            self._transaction_texts.clear()
-        self._remember(sql)
         plans = self.plans
         if plans is None:
-            return Effect.UNKNOWN
+            return self._remember(sql)
         effect = plans.effects.of(sql, may_be_script)
+        if effect is _END:
+            return plans.note(effect, sql)
+        self._remember(sql)
         if plans.needs_check(effect) and not self.pipeline.is_aborted:
             await plans.check(effect, functools.partial(self.fetch, timeout=timeout))
             self.statements.scope = plans.scope
         plans.note(effect, sql)
+        self._needs_guards |= not is_cached and effect is not Effect.CONTROL
         if effect in _MAY_SET and _needs_awaited_reset.search(sql):
             self.needs_awaited_reset = True
             if _drops_statements.search(sql):
                 self.statements.clear()
-        return effect
 
     def _remember(self, sql: str) -> None:
+        if not self.protocol.is_in_transaction():
+            self._transaction_texts.clear()
         if len(self._transaction_texts) < _MOST_TEXTS:
             self._transaction_texts.add(sql)
 
@@ -153,7 +154,7 @@ class Session(PostgresSession):
         cached = self.statements.find((sql, self._record_class, False))
         if cached is None or not cached.fits((args,)):
             return None
-        if self.protocol.is_in_transaction() or self.pipeline.opening:
+        if self.protocol.is_in_transaction():
             self._remember(sql)
         plans.note(effect, sql)
         return cached
@@ -170,7 +171,7 @@ class Session(PostgresSession):
 
         `rows` are the arguments for each execution, or None if they can only be read once.
         """
-        await self._check_scope(sql, timeout, False)
+        await self.before(sql, timeout, is_cached=True)
         cached = self.statements.find((sql, record_class or self._record_class, False))
         opening = self.pipeline.opening
         self._needs_guards |= cached is None
