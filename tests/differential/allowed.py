@@ -20,7 +20,7 @@ from .program import Acquire, Block, Call, Migrate, Savepoint, Shortcut, Swap, T
 UNCOMMITTED_WORK = "UncommittedWork"
 _NO_SUCH_STATEMENT = "26000"
 _IN_ABORTED_TRANSACTION = "25P02"
-_BAD_ARGUMENT = ("DataError 22000", "TypeError", "InternalClientError")
+_BAD_ARGUMENT = ("DataError 22000", "TypeError", "InternalClientError", "ApplicationError")
 _OUTDATED_STATEMENT = (
     "0A000",  # the columns of its result have changed
     "42804",  # a parameter no longer has its column's type

@@ -37,7 +37,7 @@ COLUMNS = Topic(
         "alter table t add column other text",
         "alter table t drop column note",
         "alter table t rename column note to remark",
-        "drop table t; create table t (note text, n int)",
+        "drop table t; create table t (note text, n numeric)",
     ),
 )
 BATCHES = Topic(
@@ -162,8 +162,8 @@ SEARCH_PATHS = Topic(
         "select set_config('search_path', 'b', false)",
         "do $$ begin set search_path = a; end $$",
     ),
-    settings=({"search_path": "a"}, {"search_path": "b, public"}),
-    migrations=("alter table b.t rename to hidden", "alter table b.hidden rename to t"),
+    settings=({"search_path": "a, public"}, {"search_path": "b, public"}),
+    migrations=("drop table a.t",),
     init=("set search_path = a", {"search_path": "b, public"}),
 )
 ROLES = Topic(

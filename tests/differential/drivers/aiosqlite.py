@@ -57,9 +57,9 @@ class Aiosqlite(Driver):
         await conn.executescript(f"{settings} {begin}; {settings}")
 
     async def interrupt(self, conn, database, running):
-        self._unfinished = None  # or every later statement would be interrupted too
         await conn.interrupt()
         await asyncio.gather(running, return_exceptions=True)
+        self._unfinished = None  # or every later statement would be interrupted too
 
     async def script(self, conn, sql):
         await conn.executescript(sql)
