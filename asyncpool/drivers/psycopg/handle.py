@@ -169,6 +169,15 @@ class Cursor(Dependent[psycopg.AsyncCursor[Any]]):
             await _unwind(self, self._target.close(), kind)
 
 
+class ServerCursor(Cursor):
+    __slots__ = ()
+
+    async def execute(self, *args: Any, **kwargs: Any) -> Any:
+        self._peek()
+        await _session(self).waiter.finish_cancel()  # which may have a pipeline to leave
+        return await self._track(self._peek().execute(*args, **kwargs))
+
+
 class Stream(Dependent[AsyncGenerator[Any, None]]):
     """What `stream`, `notifies` and the like return."""
 
@@ -226,6 +235,7 @@ class Block(Dependent[AbstractAsyncContextManager[Any]]):
 PROXIES = Proxies(
     PsycopgHandle,
     {
+        psycopg.AsyncServerCursor: ServerCursor,
         psycopg.AsyncCursor: Cursor,
         pq.PGconn: PgConn,
         AsyncGeneratorType: Stream,

@@ -142,8 +142,12 @@ class Statements:
         last, self._last = self._last, None
         for result in results:
             if result.status not in _FAILED:
-                if not self.has_work and self._pgconn.transaction_status != IDLE:
-                    self.has_work = _did_work(result.command_status or b"") is not None
+                tag = result.command_status or b""
+                if tag in (b"DEALLOCATE ALL", b"DISCARD ALL"):  # which psycopg 3.2 does not notice
+                    self.names.clear()
+                    self.is_check_prepared = False
+                elif not self.has_work and self._pgconn.transaction_status != IDLE:
+                    self.has_work = _did_work(tag) is not None
                 continue
             if self.plans is not None:
                 self.plans.note_error()

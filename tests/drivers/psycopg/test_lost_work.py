@@ -159,3 +159,13 @@ async def test_a_batch_raises_its_first_error(pool):
         with pytest.raises(psycopg.errors.UniqueViolation):
             await pool.executemany(INSERT, [[1], [1], *([n] for n in range(2, 12))])
     assert await ids(pool) == []
+
+
+async def test_a_named_cursor_may_follow_a_batch_that_timed_out(open_pool):
+    pool = await open_pool(connect_args={"autocommit": True}, validation_timeout=10)
+    async with pool.acquire() as conn:
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.02):
+                await slow_batch(conn)
+        async with conn.cursor("named", withhold=True) as cursor:
+            assert await (await cursor.execute("select 1")).fetchall() == [(1,)]

@@ -213,3 +213,13 @@ async def test_a_lease_goes_on_after_a_pipeline_was_cancelled_as_it_began(open_p
 
 async def test_a_literal_that_reads_the_clock_is_read_for_each_borrower(pool):
     assert len({await pool.fetchval("select 'now'::timestamptz") for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("command", ["deallocate all", "discard all"])
+async def test_a_borrower_may_drop_every_prepared_statement(open_pool, command):
+    pool = await open_pool(connect_args={"autocommit": True})
+    for _ in range(8):
+        await pool.fetchval("select 1")
+    async with pool.acquire() as conn:
+        await conn.execute(command)
+        assert await value(conn, "select 1") == 1
