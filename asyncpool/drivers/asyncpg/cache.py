@@ -8,7 +8,8 @@ import math
 import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import asyncpg
 
@@ -55,7 +56,8 @@ def is_encoding_error(error: asyncpg.PostgresError) -> bool:
     return isinstance(error, asyncpg.DataError) and error.severity is None
 
 
-class Cached(NamedTuple):
+@dataclass(slots=True)
+class Cached:
     statement: Statement
     expires_at: float
     checks: Sequence[tuple[int, Fits]]  # by the parameter's position
@@ -76,18 +78,21 @@ class Cached(NamedTuple):
 class StatementCache:
     """The least recently used statement goes first."""
 
-    __slots__ = ("scope", "_conn", "_entries", "_max_size", "_lifetime", "_is_bypassed")
+    __slots__ = ("_scope", "_conn", "_entries", "_max_size", "_lifetime", "_is_bypassed")
 
     def __init__(self, conn: private.Connection, max_size: int, lifetime: float) -> None:
-        self.scope: Scope = ()
-        self._entries: dict[tuple[Key, Scope], Cached] = {}
+        self._scope = ""
+        self._entries: dict[tuple[Key, str], Cached] = {}
         self._max_size = max_size
         self._lifetime = lifetime or math.inf
         self._conn = conn
         self._is_bypassed = False
 
+    def enter(self, scope: Scope) -> None:
+        self._scope = repr(scope)  # a string's hash is computed only once
+
     def find(self, key: Key) -> Cached | None:
-        scoped = (key, self.scope)
+        scoped = (key, self._scope)
         entry = self._entries.pop(scoped, None)
         if entry is not None:
             if entry.statement.closed or time.monotonic() >= entry.expires_at:
@@ -97,7 +102,7 @@ class StatementCache:
         return entry
 
     def remove(self, key: Key) -> None:
-        if entry := self._entries.pop((key, self.scope), None):
+        if entry := self._entries.pop((key, self._scope), None):
             self._drop(entry)
 
     @contextlib.contextmanager
@@ -155,7 +160,7 @@ class StatementCache:
         takes_user_types = any(kind.oid >= _FIRST_USER_OID for kind in types)
         expires_at = 0 if reads_clock(key[0]) else time.monotonic() + self._lifetime
         statement.attach()
-        self._entries[key, self.scope] = Cached(statement, expires_at, checks, takes_user_types)
+        self._entries[key, self._scope] = Cached(statement, expires_at, checks, takes_user_types)
         if len(self._entries) > self._max_size:
             self._drop(self._entries.pop(next(iter(self._entries))))
 

@@ -272,8 +272,9 @@ def _enter_scope(session: Session, settings: Mapping[str, str]) -> bool:
     """Take note of a transaction's settings, and say whether the plans must be discarded."""
     if session.plans is None:
         return False
-    discards = session.plans.begin(settings)
-    session.statements.scope = session.plans.scope
+    before, discards = session.plans.scope, session.plans.begin(settings)
+    if session.plans.scope is not before:
+        session.statements.enter(session.plans.scope)
     return discards
 
 

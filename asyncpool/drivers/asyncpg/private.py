@@ -117,33 +117,45 @@ class Connection(_Base):
         return status
 
     async def _execute(
-        self, query: str, args: Sequence[Any], limit: int, timeout: float | None, **options: Any
+        self,
+        query: str,
+        args: Sequence[Any],
+        limit: int,
+        timeout: float | None,
+        *,
+        return_status: bool = False,
+        record_class: type | None = None,
+        ignore_custom_codec: bool = False,
     ) -> Any:
-        session, record_class = self.session, options.get("record_class")
+        session = self.session
         # For a cached statement this skips asyncpg's layers, a fifth of a short query's time.
         is_plain = (
             timeout is None
-            and record_class is None
             and _Base._execute is session.plain_execute
+            and not (record_class or ignore_custom_codec)
             and not (self._query_loggers or self._stmt_exclusive_section._acquired)
-            and "ignore_custom_codec" not in options
         )
-        if not is_plain or (cached := session.take_cached(query, args)) is None:
-            run = functools.partial(super()._execute, query, args, limit, timeout, **options)
-            return await session.run_cached(query, record_class, (args,), timeout, run)
-        opening, with_status = session.pipeline.opening, options.get("return_status", False)
-        try:
-            statement = cached.statement
-            return await session.protocol.bind_execute(
-                statement, args, "", limit, with_status, None
-            )
-        except asyncpg.OutdatedSchemaCacheError:
-            await self.reload_schema_state()
-            raise
-        except asyncpg.PostgresError as error:
-            if not await session.can_retry(error, query, None, (args,), cached, opening):
+        if is_plain and (cached := session.take_cached(query, args)) is not None:
+            opening = session.pipeline.opening
+            try:
+                return await session.protocol.bind_execute(
+                    cached.statement, args, "", limit, return_status, None
+                )
+            except asyncpg.OutdatedSchemaCacheError:
+                await self.reload_schema_state()
                 raise
-        return await super()._execute(query, args, limit, timeout, **options)
+            except asyncpg.PostgresError as error:
+                if not await session.can_retry(error, query, None, (args,), cached, opening):
+                    raise
+            return await super()._execute(query, args, limit, None, return_status=return_status)
+        run = functools.partial(
+            super()._execute,
+            *(query, args, limit, timeout),
+            return_status=return_status,
+            record_class=record_class,
+            ignore_custom_codec=ignore_custom_codec,
+        )
+        return await session.run_cached(query, record_class, (args,), timeout, run)
 
     def _executemany(
         self, query: str, args: Any, timeout: float | None, **options: Any

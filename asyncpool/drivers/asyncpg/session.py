@@ -129,7 +129,7 @@ class Session(PostgresSession):
         self._remember(sql)
         if plans.needs_check(effect) and not self.pipeline.is_aborted:
             await plans.check(effect, functools.partial(self.fetch, timeout=timeout))
-            self.statements.scope = plans.scope
+            self.statements.enter(plans.scope)
         plans.note(effect, sql)
         self._needs_guards |= not is_cached and effect is not Effect.CONTROL
         if effect in _MAY_SET and _needs_awaited_reset.search(sql):
@@ -286,7 +286,7 @@ class Session(PostgresSession):
         private.set_listeners(self.conn, self._baseline_listeners)
         self.named_statements.clear()
         self.needs_awaited_reset = False
-        self.statements.scope = self.plans.scope if self.plans else ()
+        self.statements.enter(self.plans.scope if self.plans else ())
 
     def restore_listeners(self) -> None:
         self.listening_handle = None
@@ -307,9 +307,11 @@ class Session(PostgresSession):
         assert self.plans is not None
         reset = self.pipeline.reset
         form = reset.guarded if self._needs_guards or self._runs_functions else reset.usual
+        scope = self.plans.scope
         self.pipeline.defer_reset(reset.discarding if self.plans.reset() else form)
         self._needs_guards = False
-        self.statements.scope = self.plans.scope
+        if self.plans.scope is not scope:
+            self.statements.enter(self.plans.scope)
 
     async def prepare_pipelined_reset(self) -> None:
         # While a borrower runs, the reset's statements must exist: their loss is the only sign
@@ -322,7 +324,7 @@ class Session(PostgresSession):
         plans, baseline = self.plans, self.baseline
         assert plans is not None
         discards = plans.reset()
-        self.statements.scope = plans.scope
+        self.statements.enter(plans.scope)
         cached = [each.name for each in self.statements.iter_statements() if not each.closed]
         statements = (
             postgres.BEGIN_RESET,

@@ -175,7 +175,7 @@ class Plans:
             self._query = _SCOPE_QUERY_WITH_TEMP if row[-1] == "true" else _SCOPE_QUERY
         if not discards and _plans_differ(scope, self.scope):
             await fetch(DISCARD_PLANS)
-        self.scope, self._tested = scope, None
+        self.scope, self._tested = self._baseline if scope == self._baseline else scope, None
         self._is_unsure = self._was_set = self._is_stale = False
 
     def note(self, effect: Effect, sql: str) -> None:
@@ -212,7 +212,9 @@ class Plans:
                 scope[_POSITIONS[name]] = value
             elif "." not in name and _names_planner_setting(name):
                 self._is_tuned = is_tuned = True
-        before, self.scope, self._tested = self.scope, tuple(scope), None
+        before, self._tested = self.scope, None
+        if tuple(scope) != before:  # or else it stays the very same object, which is quick to see
+            self.scope = tuple(scope)
         return is_tuned or _plans_differ(self.scope, before)
 
     def reset(self) -> bool:
