@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from dataclasses import replace
 
 from .outcome import CONNECTION_LOST, State, Status
@@ -50,11 +51,14 @@ class BareRun(Run):
             return await self.driver.call(conn, call)
         # Some drivers leave a cancelled statement running. The pool promises to stop it.
         running = asyncio.create_task(self.driver.call(conn, call))
+        gc.disable()  # collecting a bare SQLite cursor would block the loop until the call ends
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
             await self.driver.interrupt(conn, self.database, running)
             raise
+        finally:
+            gc.enable()
 
     async def perform(self, conn, step):
         refusal = self._refused.get(len(self.outcomes))

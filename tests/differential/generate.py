@@ -24,6 +24,7 @@ from .program import (
 )
 
 SHORTCUTS = ("fetch", "fetchrow", "fetchval", "execute", "executemany", "executemany_lazily")
+BATCHES = ("executemany", "fetchmany", "copy_in")
 MISHAPS = ("error", "timeout", "death", "abandon")
 
 
@@ -41,6 +42,10 @@ class Read(Statement):
 
 class Write(Statement):
     """A statement that can be run in a batch."""
+
+
+class Batch(Write):
+    """A statement that is run only in batches."""
 
 
 class Copy(Statement):
@@ -210,13 +215,16 @@ class _Generator:
 
     def call(self, statements, only=None, repeat=True):
         def actions(statement):
-            known = self.driver.actions[type(statement)]
+            if isinstance(statement, Batch):
+                known = [each for each in self.driver.actions[Write] if each.startswith(BATCHES)]
+            else:
+                known = self.driver.actions[type(statement)]
             return [action for action in known if only is None or action in only]
 
         statement = self.random.choice([*filter(actions, statements)] or [self.vocabulary.insert])
         action = self.random.choice(actions(statement))
         arguments = statement.arguments or [()]
-        if action.startswith(("executemany", "fetchmany", "copy_in")):
+        if action.startswith(BATCHES):
             args = tuple(self.random.choices(arguments, k=3))
         else:
             args = self.random.choice(arguments)

@@ -8,7 +8,7 @@ import psutil
 
 from tests.rig import eventually
 
-from ..generate import Copy, Read, Statement, Topic, Vocabulary, Write
+from ..generate import Batch, Copy, Read, Statement, Topic, Vocabulary, Write
 
 
 def function(signature, body):
@@ -24,13 +24,16 @@ def tenant(name, columns):
 
 DIE = "pg_terminate_backend(pg_backend_pid()), pg_sleep(60)"
 INSERT = Write("insert into t (n) values (?)", 1, 2, 3)
-INSERT_RETURNING = Write("insert into t (n) values (?) returning *", 1, 2, 3)
 SELECT_ALL = Read("select * from t order by t::text limit 20")
 SELECT_SOME = Read("select * from t where n = ? order by t::text limit 20", 1, 2, 3)
 DELETE = Write("delete from t where n = ?", 1, 2, 3)
 
 COLUMNS = Topic(
-    statements=(INSERT_RETURNING, SELECT_SOME, Copy("t", 1, 2)),
+    statements=(
+        Write("update t set n = n + 1 where n = ? returning *", 1, 2),
+        SELECT_SOME,
+        Copy("t", 1, 2),
+    ),
     changes=("alter table t add column own int",),
     migrations=(
         "alter table t add column extra int default 7",
@@ -41,7 +44,7 @@ COLUMNS = Topic(
     ),
 )
 BATCHES = Topic(
-    statements=(INSERT_RETURNING, Write("update t set n = n + 1 where n = ? returning *", 1, 2)),
+    statements=(Batch("insert into t (n) values (?) returning *", 1, 2, 3),),
     migrations=tuple(f"alter table t add column extra_{n} int" for n in range(4)),
 )
 COLUMN_TYPES = Topic(

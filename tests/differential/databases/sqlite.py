@@ -11,7 +11,7 @@ INSERT = Write("insert into t (n) values (?)", 1, 2, 3)
 INSERT_RETURNING = Statement("insert into t (n) values (?) returning *", 1, 2, 3)
 SELECT_ALL = Read("select * from t order by 1, 2 limit 40")
 DELETE = Write("delete from t where n = ?", 1, 2, 3)
-ENDLESS = "with recursive c (i) as (select stall() union all select i from c) "
+ENDLESS = "with recursive c (i) as (select stall() union all select i from c limit 2e8) "
 
 COLUMNS = Topic(
     statements=(INSERT_RETURNING, SELECT_ALL, Write("insert into t (n) values (?)", 19.99, "5")),
