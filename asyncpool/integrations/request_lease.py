@@ -19,7 +19,7 @@ from asyncpool import (
     UncommittedWork,
 )
 from asyncpool.base.connector import Conn
-from asyncpool.sql.transaction import on_commit
+from asyncpool.sql.transaction import isolation_level, on_commit
 from asyncpool.sql.write_queue import WriteLease
 
 #: A response with this status or a higher one tells the client that its request failed.
@@ -37,9 +37,8 @@ class Mode:
 
     @classmethod
     def of(cls, readonly: bool, isolation: str | None, settings: object) -> Mode:
-        if isolation is not None:
-            isolation = "_".join(str(isolation).lower().replace("-", " ").split())
-        return cls(bool(readonly), isolation, settings)
+        level = None if isolation is None else isolation_level(isolation)
+        return cls(bool(readonly), level, settings)
 
     def joined(self, other: Mode, label: object) -> Mode:
         """The mode that satisfies both. An option that one leaves out is the other's to choose."""
@@ -82,6 +81,13 @@ class RequestLease(Generic[Conn]):
     @property
     def _connector(self) -> SqlConnector[Conn]:
         return cast("SqlConnector[Conn]", self.pool.connector)
+
+    def may_have_committed(self) -> bool:
+        """Whether it was used outside the request's transaction, or has ended that by itself."""
+        if self.mode is None:
+            return self.lease.used
+        conn = self.lease.conn
+        return conn is not None and not self._connector.in_transaction(conn)
 
     async def join(self, mode: Mode) -> None:
         """Begin the transaction, or check that the one which has begun satisfies `mode`."""
@@ -185,6 +191,7 @@ class RequestLeases(ABC):
             if held is None or self.has_ended:
                 raise ConnectionReleased(f"{self} can no longer borrow. {self.advice}")
             if mode is not None and mode is not held.mode:
+                self._note_own_commits(held)
                 await held.join(mode)
             return held.conn
         finally:
@@ -204,8 +211,8 @@ class RequestLeases(ABC):
                 await (held.commit_and_keep() if held.pool is keep else held.end(None))
                 if mode is not None and not mode.readonly:
                     self.commits.note()
-                elif mode is None and held.lease.used:
-                    self.note_possible_commit()
+                elif mode is None:
+                    self._note_own_commits(held)
         except BaseException as error:
             self.commit_error = error
             self.release()
@@ -217,6 +224,7 @@ class RequestLeases(ABC):
         self.has_ended = True
         try:
             for held in [*self.held.values()]:
+                self._note_own_commits(held)
                 await held.end(Exception)
         finally:
             self.release()
@@ -226,9 +234,12 @@ class RequestLeases(ABC):
         self.has_ended = True
         while self.held:
             held = self.held.popitem()[1]
-            if held.mode is None and held.lease.used:
-                self.note_possible_commit()
             held.lease.end()
+            self._note_own_commits(held)
+
+    def _note_own_commits(self, held: RequestLease[Any]) -> None:
+        if held.may_have_committed():
+            self.note_possible_commit()
 
     def note_possible_commit(self) -> None:
         """For work outside the request's transaction. HTTP lets a client repeat a GET anyway."""

@@ -41,7 +41,7 @@ class Transaction(Generic[Conn]):
         self._connector = connector
         if settings is not None and not isinstance(settings, Mapping):
             raise ConfigError(f"settings must map names to values; got a {type(settings).__name__}")
-        self._mode = (readonly, None if isolation is None else _level(isolation), settings)
+        self._mode = (readonly, None if isolation is None else isolation_level(isolation), settings)
 
     def begin(self) -> Awaitable[None]:
         """For wrappers: begin on a lease that has been entered already."""
@@ -81,7 +81,8 @@ class Transaction(Generic[Conn]):
         await lease.__aexit__(kind, error, traceback)
 
 
-def _level(isolation: str) -> str:
+def isolation_level(isolation: str) -> str:
+    """The one spelling of a level, such as `repeatable_read`."""
     level = re.sub(r"[\s-]+", "_", str(isolation).strip().lower())
     if level not in _ISOLATION_LEVELS:
         raise ConfigError(f"isolation must be one of {_ISOLATION_LEVELS}; got {isolation!r}")

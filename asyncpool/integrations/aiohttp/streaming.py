@@ -18,7 +18,8 @@ def drop_stalled_clients(app: web.Application, pool: Pool[Any], timeout: float) 
     """Close the socket of a client that stops reading, so that the handler's `write` raises."""
 
     async def watch_stream(request: web.Request, response: web.StreamResponse) -> None:
-        if not isinstance(response, web.Response) and (handler := asyncio.current_task()):
+        is_sent_later = isinstance(response, web.Response | web.FileResponse)
+        if not is_sent_later and (handler := asyncio.current_task()):
             watcher = asyncio.create_task(_watch(request, handler.get_name(), pool, timeout))
             handler.add_done_callback(lambda _: watcher.cancel())
 

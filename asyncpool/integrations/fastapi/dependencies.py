@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,12 @@ from fastapi import params
 from fastapi.dependencies.models import Dependant
 from fastapi.dependencies.utils import get_dependant
 from starlette.requests import HTTPConnection
+from starlette.responses import Response
 from starlette.types import Scope
 
 from asyncpool import ConfigError, Pool
-from asyncpool.integrations.fastapi.first_request import install_and_restart
+from asyncpool.integrations.fastapi.first_request import without_middleware
+from asyncpool.integrations.fastapi.handlers import watch, watcher, yields
 from asyncpool.integrations.fastapi.middleware import REQUEST, AsgiRequest
 from asyncpool.integrations.fastapi.routes import route_of
 from asyncpool.integrations.request_lease import Mode
@@ -66,7 +68,7 @@ class _Borrow(params.Depends):
     """A `Depends` that is its own dependency, so it can be a key of `dependency_overrides`.
 
     It only borrows. The middleware ends the lease, because a dependency with `yield` cannot see
-    the response, exits at a moment that differs between FastAPI versions, and is slower.
+    the response, and exits at a moment that differs between FastAPI versions.
     """
 
     pool: Pool[Any]
@@ -77,7 +79,10 @@ class _Borrow(params.Depends):
             raise ConfigError(f"expected a pool from create_pool(); got a {type(pool).__name__}")
         super().__init__(self)
         by_name = inspect.Parameter.KEYWORD_ONLY
-        wanted = [inspect.Parameter("request", by_name, annotation=HTTPConnection)]
+        wanted = [
+            inspect.Parameter("request", by_name, annotation=HTTPConnection),
+            inspect.Parameter("response", by_name, annotation=Response),
+        ]
         if mode is not None and isinstance(mode.settings, _LateSettings):
             wanted.append(inspect.Parameter("settings", by_name, default=mode.settings.depends))
         # The scope has FastAPI refuse a dependency that would use the connection after the commit.
@@ -94,11 +99,25 @@ class _Borrow(params.Depends):
     def __repr__(self) -> str:
         return f"{'transaction' if self.mode else 'connection'}({self.pool.config.name})"
 
-    async def __call__(self, request: HTTPConnection, settings: Any = None) -> Any:
+    async def __call__(
+        self, request: HTTPConnection, response: Response, settings: Any = None
+    ) -> AsyncIterator[Any]:
+        scope = request.scope
+        if REQUEST not in scope:
+            async with without_middleware(request, response):
+                yield await self.borrow(request, settings)
+        else:
+            if hasattr(route := route_of(scope).route, "dependant"):
+                _stop_yielding(route.dependant)
+            yield await self.borrow(request, settings)
+
+    async def borrow(self, request: HTTPConnection, settings: Any = None, **_: object) -> Any:
         leases: AsgiRequest | None = request.scope.get(REQUEST)
-        if leases is None:
-            await install_and_restart(request)
+        if leases is None:  # its route is shared with an app that has the middleware
+            raise ConfigError(f"{self} needs FastAPI(lifespan=lifespan(pool)) to have started")
         mode = _mode_of_route(request.scope, self.pool, leases) or self.mode
+        if mode is not None:
+            watcher.set(leases)
         if mode is not None and isinstance(mode.settings, _LateSettings):
             # The transaction waits for its settings, which may themselves come from the database.
             # If they fail validation it begins without, and the 422 rolls it back.
@@ -106,6 +125,20 @@ class _Borrow(params.Depends):
                 return await leases.get(self.pool, None, None, will_write=not mode.readonly)
             mode = replace(mode, settings=settings)
         return await leases.get(self.pool, mode, None)
+
+
+class _PlainBorrow(_Borrow):
+    """For a route behind the middleware, where `yield` would add 40% to a small request's CPU."""
+
+    __call__ = _Borrow.borrow  # type: ignore[assignment]
+
+
+def _stop_yielding(parent: Dependant) -> None:
+    for index, child in enumerate(parent.dependencies):
+        _stop_yielding(child)
+        if type(child.call) is _Borrow:
+            plain = _PlainBorrow(child.call.pool, child.call.mode)
+            parent.dependencies[index] = replace(child, call=plain)
 
 
 def _mode_of_route(scope: Scope, pool: Pool[Any], label: object) -> Mode | None:
@@ -124,13 +157,15 @@ def _mode_of_route(scope: Scope, pool: Pool[Any], label: object) -> Mode | None:
                     "the settings depend on use connection(pool)"
                 )
             joined = mode if joined is None else joined.joined(mode, label)
+        if joined is not None:
+            watch(found.route.dependant)
         known[pool] = joined
     return known.get(pool)
 
 
 def _refuse_generator(endpoint: Dependant, label: object) -> None:
     """It would start only after its connection had gone back and a success had gone out."""
-    if inspect.isasyncgenfunction(endpoint.call) or inspect.isgeneratorfunction(endpoint.call):
+    if yields(endpoint):
         for child in endpoint.dependencies:
             if child.name and isinstance(child.call, _Borrow):
                 advice = AsgiRequest.advice

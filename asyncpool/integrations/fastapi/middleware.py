@@ -48,7 +48,7 @@ class AsgiRequest(RequestLeases):
         "its own with `async with pool.transaction()` or `pool.acquire()`"
     )
 
-    __slots__ = ("outer", "status", "stream_error", "_scope", "_send", "_task")
+    __slots__ = ("outer", "status", "stream_error", "results", "_scope", "_send", "_task")
 
     def __init__(self, scope: Scope, send: Send) -> None:
         outer: AsgiRequest | None = scope.get(REQUEST)
@@ -56,6 +56,7 @@ class AsgiRequest(RequestLeases):
         self.outer: tuple[AsgiRequest, ...] = (outer, *outer.outer) if outer else ()
         self.status = 0  # until the response starts
         self.stream_error: Exception | None = None
+        self.results: list[object] | None = None  # the handler's, where no middleware will commit
         self._scope, self._send, self._task = scope, send, asyncio.current_task()
 
     def route(self) -> str:
@@ -67,6 +68,18 @@ class AsgiRequest(RequestLeases):
             if layer.status >= FIRST_ERROR_STATUS and any(held.mode for held in self.held.values()):
                 self.commit_error = _AlreadyAnswered(f"middleware has sent {layer.status}")
         return super().commit(keep)
+
+    def note_result(self, result: object) -> object:
+        if self.results is not None:
+            self.results.append(result)
+        return result
+
+    async def fail(self, error: BaseException) -> None:
+        """Roll back at once, as the app may yet answer `error` with a redirect or a 200."""
+        if not isinstance(error, Exception):
+            self.release()
+        elif not isinstance(error, HTTPException) or error.status_code >= FIRST_ERROR_STATUS:
+            await self.roll_back()
 
     async def send(self, message: Message) -> None:
         if not self.status and message["type"] in _STARTS:
@@ -118,42 +131,42 @@ def install(app: Starlette, log: OverloadLog) -> None:
     # The layer around the router commits. The app's own middleware can then borrow after
     # `call_next` without holding two connections, and a 503 still passes through CORS.
     if not isinstance(app.router.middleware_stack, _Middleware):
-        app.router.middleware_stack = wrap(app, app.router.middleware_stack, log)
+        app.router.middleware_stack = _Middleware(_router_of(app), log)
     # The layer around the app's own middleware sees what the client is really sent.
     if app.user_middleware:
         app.middleware_stack = app.middleware_stack or app.build_middleware_stack()
-        outer = find_layer(ServerErrorMiddleware, app.middleware_stack)
+        outer = _find_layer(ServerErrorMiddleware, app.middleware_stack)
         if outer is not None and not isinstance(outer.app, _Middleware):
             outer.app = _Middleware(outer.app, log)
     # A mounted app's own lifespan is never run.
     for route in all_routes(app.routes):
-        mounted = find_layer(Starlette, getattr(route, "app", None))
+        mounted = _find_layer(Starlette, getattr(route, "app", None))
         if mounted is not None and mounted is not app:
             install(mounted, log)
 
 
-def find_layer(kind: type, app: object) -> Any:
+def _find_layer(kind: type, app: object) -> Any:
     """The outermost ASGI app of this kind, among `app` and those that it wraps."""
     while app is not None and not isinstance(app, kind):
         app = getattr(app, "app", None)
     return app
 
 
-def wrap(app: Starlette, routes: ASGIApp, log: OverloadLog) -> _Middleware:
-    """Put the layer that commits around some of the app's routes."""
+def _router_of(app: Starlette) -> ASGIApp:
+    """The app's router, with exception handlers that roll back before they answer."""
+    routes: ASGIApp = app.router.middleware_stack
     # The handlers for 500 and `Exception` run outside all middleware.
     handlers = {key: h for key, h in app.exception_handlers.items() if key not in (500, Exception)}
     if any(inspect.getmodule(handler) is not exception_handlers for handler in handlers.values()):
         routes = ExceptionMiddleware(routes, {key: _rolling_back(h) for key, h in handlers.items()})
-    return _Middleware(routes, log)
+    return routes
 
 
 def _rolling_back(handler: Any) -> Any:
     """An exception handler of the app's own may answer a failure with a redirect or a 200."""
 
     async def handle(request: Request, error: Exception) -> Any:
-        if not isinstance(error, HTTPException) or error.status_code >= FIRST_ERROR_STATUS:
-            await request.scope[REQUEST].roll_back()
+        await request.scope[REQUEST].fail(error)
         if inspect.iscoroutinefunction(handler):
             return await handler(request, error)
         response = await run_in_threadpool(handler, request, error)

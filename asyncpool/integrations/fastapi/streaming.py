@@ -68,7 +68,7 @@ class PooledStream(StreamingResponse):
                 self.body_iterator, self.status_code, self.headers, None, self.background
             )(scope, receive, send)
         self._request = request = scope.get(REQUEST) or AsgiRequest(scope, send)
-        self._inherit_settings(request)
+        self.inherit_settings(request)
         self._held.lease.label = request
         try:
             if self.status_code >= FIRST_ERROR_STATUS:
@@ -82,7 +82,7 @@ class PooledStream(StreamingResponse):
             # The client left before the headers went out. Middleware still expects a response.
             await Response(status_code=_CLIENT_HAS_LEFT)(scope, receive, send)
 
-    def _inherit_settings(self, request: AsgiRequest) -> None:
+    def inherit_settings(self, request: AsgiRequest) -> None:
         """Without the tenant's settings, a stream could read past row-level security."""
         theirs = request.held.get(self._held.pool)
         if theirs and theirs.mode and self._mode and self._mode.settings is None:

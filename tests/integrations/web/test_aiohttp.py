@@ -379,3 +379,19 @@ async def test_a_client_that_stops_reading_is_dropped_only_if_it_holds_a_connect
     async with serving(app) as client, client.get("/plain"), client.get("/db"):
         await eventually(lambda: ended)
         assert (ended, pool.stats().in_use) == (["/db"], 0)
+
+
+@pytest.mark.parametrize("when", ["before", "inside"])
+async def test_no_503_follows_a_commit_beside_the_requests_transaction(url, pool, when):
+    async def write(request):
+        conn = await (connection if when == "before" else transaction)(request)
+        await conn.execute(insert(1))
+        await (transaction(request) if when == "before" else conn.execute("commit"))
+        await busy.fetch("select 1")
+
+    app = app_with(pool, write)
+    app.router.add_post("/", write)
+    async with asyncpool.create_pool(url, max_size=1) as busy, busy.acquire():
+        busy.reconfigure(acquire_timeout=0)
+        async with serving(app) as client, client.post("/") as answer:
+            assert (answer.status, await saved(pool)) == (500, [1])

@@ -42,10 +42,12 @@ on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 TENANT = "select coalesce(current_setting('app.tenant', true), '')"
 FASTAPI = tuple(map(int, fastapi.__version__.split(".")[:2]))
+EXITS_LATE = (0, 118) <= FASTAPI < (0, 121)
+without_lifespan = pytest.mark.skipif(EXITS_LATE, reason="this FastAPI needs the lifespan")
 
 
 def exits_before_response(dependency):
-    if (0, 118) <= FASTAPI < (0, 121):
+    if EXITS_LATE:
         pytest.skip("this FastAPI has no such dependencies")
     return Depends(dependency, **({"scope": "function"} if FASTAPI >= (0, 121) else {}))
 
@@ -749,21 +751,20 @@ async def test_a_router_that_is_included_twice(app, pool):
 
 
 @on_sqlite
+@without_lifespan
 @pytest.mark.parametrize("status", [201, 409, 500])
 @pytest.mark.parametrize("kind", ["json", "data", "files"])
 @pytest.mark.parametrize("has_middleware", [False, True])
 async def test_the_first_requests_of_an_app_without_the_lifespan(
     pool, status, kind, has_middleware
 ):
-    if kind != "json":
-        pytest.importorskip("python_multipart")
-    app, router = FastAPI(), APIRouter()
+    app, router, calls = FastAPI(), APIRouter(), []
     if has_middleware:
         app.middleware("http")(lambda request, call_next: call_next(request))
 
     source = fastapi.Body(embed=True) if kind == "json" else fastapi.Form()
 
-    @router.post("/{id}")
+    @router.post("/{id}", dependencies=[Depends(lambda id: calls.append(id))])
     async def write(id: int, note: Annotated[str, source], conn: Annotated[Any, transaction(pool)]):
         await conn.execute(insert(id, NOBODY if status == 500 else 1))
         return JSONResponse(note, status if status < 500 else 201)
@@ -771,16 +772,70 @@ async def test_the_first_requests_of_an_app_without_the_lifespan(
     app.include_router(router, prefix="/v1")
     body = {kind: {"note": (None, "a&é") if kind == "files" else "a&é"}}
     async with pool, serving(app) as client:
-        answers = await asyncio.gather(
-            *(client.post(f"/v1/{n}", follow_redirects=kind == "files", **body) for n in (1, 2))
-        )
+        answers = await asyncio.gather(*(client.post(f"/v1/{n}", **body) for n in (1, 2)))
         answers.append(await client.post("/v1/3", **body))
         assert [answer.status_code for answer in answers] == [status] * 3
         assert status == 500 or {answer.json() for answer in answers} == {"a&é"}
         assert (await saved(pool), pool.stats().in_use) == ([1, 2, 3] * (status == 201), 0)
+    assert sorted(calls) == ["1", "2", "3"]
 
 
 @on_sqlite
+@without_lifespan
+@pytest.mark.parametrize(
+    ("how", "status"),
+    {
+        "plain": 201,
+        "def": 409,
+        "set": 409,
+        "redirect": 303,
+        "raise": 404,
+        "invalid": 422,
+        "bad body": 500,
+        "no file": 500,
+        "busy": 503,
+        "busy, with a handler": 429,
+    }.items(),
+)
+async def test_the_status_of_a_first_request_tells_what_was_committed(pool, how, status):
+    async def write(conn: Annotated[Any, transaction(pool)]):
+        await conn.execute(insert(1))
+
+    async def handler(n: int, response: Response) -> int:
+        if how in ("redirect", "raise"):
+            raise HTTPException(status)
+        if how == "set":
+            response.status_code = status
+        if how.startswith("busy"):
+            await pool.acquire(timeout=0)
+        return {"bad body": "x", "no file": FileResponse("/no/such/file")}.get(how, n)
+
+    app = FastAPI()
+    if "handler" in how:
+        app.add_exception_handler(asyncpool.PoolTimeout, lambda *_: JSONResponse({}, 429))
+    add = app.post("/", status_code=201, dependencies=[Depends(write), connection(pool)])
+    add((lambda: JSONResponse({}, status)) if how == "def" else handler)
+    pool.reconfigure(max_size=1)
+    async with pool, serving(app) as client:
+        answer = await client.post("/?n=x" if how == "invalid" else "/?n=1")
+        assert (answer.status_code, pool.stats().in_use) == (status, 0)
+        assert await saved(pool) == [1] * (status < 400)
+
+
+@on_sqlite
+@without_lifespan
+async def test_a_stream_that_is_the_first_request_has_its_settings(pool):
+    async def rows(conn):
+        yield str(await scalar(conn, "pragma cache_size"))
+
+    app, for_tenant = FastAPI(), transaction(pool, settings={"cache_size": 7})
+    app.get("/", dependencies=[for_tenant])(lambda: PooledStream(pool, rows))
+    async with pool, serving(app, raises=True) as client:
+        assert [(await client.get("/")).text for _ in range(2)] == ["7", "7"]
+
+
+@on_sqlite
+@without_lifespan
 def test_a_websocket_may_be_the_first_request_of_an_app_with_its_own_lifespan(pool):
     @contextlib.asynccontextmanager
     async def own(app):
@@ -802,3 +857,44 @@ def test_a_websocket_may_be_the_first_request_of_an_app_with_its_own_lifespan(po
     with TestClient(app) as client, client.websocket_connect("/v1/chat") as socket:
         socket.send_text("hello")
         assert socket.receive_json() == ["hello", [1]]
+
+
+@on_sqlite
+@pytest.mark.parametrize("catcher", ["route class", "dependency"])
+@pytest.mark.parametrize("is_async", [True, False])
+async def test_an_error_that_the_route_turns_into_a_redirect_commits_nothing(
+    app, pool, catcher, is_async
+):
+    class Apologising(fastapi.routing.APIRoute):
+        def get_route_handler(self):
+            handler = super().get_route_handler()
+
+            async def apologise(request):
+                with contextlib.suppress(ZeroDivisionError):
+                    return await handler(request)
+                return RedirectResponse("/sorry", 303)
+
+            return apologise
+
+    async def apologise():
+        try:
+            yield
+        except ZeroDivisionError:
+            raise HTTPException(303, headers={"location": "/sorry"}) from None
+
+    is_class = catcher == "route class"
+    router = APIRouter(**{"route_class": Apologising} if is_class else {})
+
+    async def write(conn: Annotated[Any, transaction(pool)]):
+        await conn.execute(insert(1))
+        raise ZeroDivisionError
+
+    def write_in_a_thread(conn: Annotated[Any, transaction(pool)]):
+        anyio.from_thread.run(write, conn)
+
+    add = router.post("/", dependencies=[] if is_class else [Depends(apologise)])
+    add(write if is_async else write_in_a_thread)
+    app.include_router(router)
+    async with serving(app) as client:
+        for _ in range(2):
+            assert ((await client.post("/")).status_code, await saved(pool)) == (303, [])
