@@ -238,8 +238,8 @@ class RequestLeases(ABC):
             self._note_own_commits(held)
 
     def _note_own_commits(self, held: RequestLease[Any]) -> None:
-        if held.may_have_committed():
-            self.note_possible_commit()
+        if self.method not in _SAFE_METHODS and held.may_have_committed():
+            self.commits.note()
 
     def note_possible_commit(self) -> None:
         """For work outside the request's transaction. HTTP lets a client repeat a GET anyway."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import re
 import traceback
@@ -898,3 +899,16 @@ async def test_an_error_that_the_route_turns_into_a_redirect_commits_nothing(
     async with serving(app) as client:
         for _ in range(2):
             assert ((await client.post("/")).status_code, await saved(pool)) == (303, [])
+
+
+@on_sqlite
+async def test_a_decorator_may_refuse_before_its_async_handler_starts(app, pool):
+    async def write(conn: Annotated[Any, transaction(pool)]): ...
+
+    @app.post("/")
+    @functools.wraps(write)
+    def forbid(conn):
+        raise HTTPException(403)
+
+    async with serving(app) as client:
+        assert ((await client.post("/")).status_code, pool.stats().in_use) == (403, 0)
