@@ -2,7 +2,7 @@
 
 `got` is the pool's outcome, `right` the bare connection's, and `earlier` the pool's before them.
 
-Three more need no rule, because the programs steer clear of them:
+A few more need no rule, because the programs steer clear of them:
 
 - If a connection dies during a commit, no client knows the outcome. Here it dies before the commit
   or in one of its triggers, so the work is always lost.
@@ -10,6 +10,10 @@ Three more need no rule, because the programs steer clear of them:
   starts a little later than that after a kill.
 - asyncpg truncates 19.99 for an integer column, but the server rounds it for a statement that was
   prepared while the column was numeric. Here no column goes from fractions to integers.
+- A bare connection's own caches go stale when its session changes. Here no statement runs on both
+  sides of a change within one lease, and none changes a setting and also relies on it.
+- On psycopg, a function's NOTIFY in a transaction that is left open is dropped unreported, as the
+  server shows nothing of it. Here no function notifies.
 """
 
 import itertools
