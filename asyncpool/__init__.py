@@ -16,6 +16,7 @@ from asyncpool.base.events import Listener
 from asyncpool.base.stats import CloseReason, Health, Holder, PoolStats
 from asyncpool.core.lease import Lease
 from asyncpool.factory import create_pool, from_env
+from asyncpool.group import PoolGroup
 from asyncpool.pool import Pool
 from asyncpool.sql.transaction import Transaction
 
@@ -35,6 +36,7 @@ __all__ = [
     "PoolClosed",
     "PoolDeadlock",
     "PoolError",
+    "PoolGroup",
     "PoolStats",
     "PoolTimeout",
     "SqlConnector",

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
 from sys import _getframe
-from types import FrameType, MappingProxyType
+from types import FrameType
 from typing import Any, Generic, Self, Unpack
 
 from asyncpool.base.config import POOL_DEFAULT, Config, Options, Seconds, build_config
 from asyncpool.base.connector import Conn, Connector, SqlConnector
 from asyncpool.base.errors import ConfigError, PoolError
-from asyncpool.base.events import Events, Listener
+from asyncpool.base.events import Events, Listener, check_listener
 from asyncpool.base.handle import Handle, lease_of
 from asyncpool.base.parsing import parse_seconds
 from asyncpool.base.stats import CloseReason, Counters, Health, Holder, PoolStats
@@ -22,7 +21,7 @@ from asyncpool.core.diagnosis import holders_of
 from asyncpool.core.engine import Engine
 from asyncpool.core.health import check_health
 from asyncpool.core.lease import Lease
-from asyncpool.core.state import State
+from asyncpool.core.state import State, snapshot
 from asyncpool.sql.transaction import Transaction, report_commit
 from asyncpool.sql.write_queue import WriteQueue
 
@@ -183,23 +182,8 @@ class Pool(Generic[Conn]):
 
     def stats(self) -> PoolStats:
         """Take a snapshot of the gauges and totals. Safe to call from any thread."""
-        state, writes = self._state, self._write_queue
-        bag, config = state.bag, state.config
-        in_use = len(bag.lent)
-        return PoolStats(
-            name=config.name,
-            max_size=config.max_size,
-            min_idle=config.min_idle,
-            size=bag.spare + in_use,
-            idle=len(bag.idle),
-            in_use=in_use,
-            waiting=len(bag.waiters) + (0 if writes is None else len(writes.handoff.waiters)),
-            connecting=len(bag.connecting),
-            checking=len(bag.checking),
-            resetting=len(bag.resetting),
-            closing=len(bag.closing),
-            **{**vars(state.counters), "closes": MappingProxyType(dict(state.counters.closes))},
-        )
+        state = self._state
+        return snapshot(state.config.name, state.config.max_size, state.counters, [state])
 
     def holders(self) -> list[Holder]:
         """List who holds each lent connection and where they are now, the longest held first."""
@@ -211,9 +195,7 @@ class Pool(Generic[Conn]):
 
     def add_listener(self, listener: Listener) -> None:
         """Start telling `listener` of this pool's events."""
-        for event in vars(Listener):
-            if inspect.iscoroutinefunction(getattr(listener, event, None)):
-                raise ConfigError(f"{type(listener).__name__}.{event} must not be async")
+        check_listener(listener)
         self._state.events.listeners += (listener,)
         self._engine.lender.refresh()
 

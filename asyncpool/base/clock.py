@@ -56,15 +56,19 @@ class Timer:
 
     def fire_by(self, due: float) -> None:
         if due < self.due:
-            self.close()
+            self.cancel()
             self.due = due
             self._handle = self._clock.call_later(due - self._clock.now(), self._fire)
 
-    def close(self) -> None:
-        """Never fire again."""
+    def cancel(self) -> None:
         if self._handle is not None:
             self._handle.cancel()
-        self._handle, self.due = None, -NEVER
+        self._handle, self.due = None, NEVER
+
+    def close(self) -> None:
+        """Never fire again."""
+        self.cancel()
+        self.due = -NEVER
 
     def _fire(self) -> None:
         self._handle, self.due = None, NEVER

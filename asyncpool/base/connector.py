@@ -44,6 +44,8 @@ class Connector(ABC, Generic[Conn]):
     released_error: ClassVar[type[ConnectionReleased]] = ConnectionReleased
     #: Pool options that came with the address, such as `?max_size=5`. Keywords override them.
     pool_options: Mapping[str, Any] = MappingProxyType({})
+    #: Whether `pool_closed` loses data, as in memory. A `PoolGroup` never forgets such a pool.
+    holds_data = False
     #: Set by the pool. Call it when a connection closes, to have `is_closed` asked at once.
     on_disconnect: Callable[[], None] = staticmethod(lambda: None)
 

@@ -1,11 +1,12 @@
 """Telling the outside world: listeners and the log."""
 
 import asyncio
+import inspect
 import logging
 import time
 from collections.abc import Hashable
 
-from asyncpool.base.errors import PoolError
+from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.base.stats import CloseReason, Holder
 
 logger = logging.getLogger("asyncpool")
@@ -45,6 +46,12 @@ class Listener:
 
     def on_clock_jump(self, seconds: float) -> None:
         """The wall clock ran `seconds` ahead of the loop's, as after a freeze."""
+
+
+def check_listener(listener: Listener) -> None:
+    for event in vars(Listener):
+        if inspect.iscoroutinefunction(getattr(listener, event, None)):
+            raise ConfigError(f"{type(listener).__name__}.{event} must not be async")
 
 
 class Events:

@@ -11,6 +11,7 @@ class CloseReason(StrEnum):
 
     IDLE_TIMEOUT = "idle_timeout"
     MAX_IDLE = "max_idle"
+    MAX_TOTAL = "max_total"
     MAX_LIFETIME = "max_lifetime"
     MAX_USES = "max_uses"
     SHRINK = "shrink"
@@ -40,6 +41,14 @@ class Counters:
         self.request_time = self.wait_time = self.checkout_time = 0.0
         self.connect_time = self.overdue_checkout_time = 0.0
         self.closes = dict.fromkeys(CloseReason, 0)
+
+    def add(self, other: "Counters", times: int = 1) -> None:
+        """Add another pool's totals to these."""
+        for name, value in vars(other).items():
+            if name != "closes":
+                setattr(self, name, getattr(self, name) + times * value)
+        for reason, count in other.closes.items():
+            self.closes[reason] += times * count
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -40,6 +40,8 @@ class Admission:
         max_waiters = config.max_waiters
         if timeout == 0 or (max_waiters is not None and len(queue.waiters) >= max_waiters):
             timeout = self._admit_over_limit(lease, queue, timeout)
+        if (share := self._state.share) is not None:
+            lease.place = share.budget.next_place(lease.since)
         queue.enter(lease, timeout)
         if queue is bag.handoff and (bag.idle or len(bag.entries) < config.max_size):
             self._filler.balance()
@@ -84,7 +86,7 @@ class Admission:
                 victim = queue, waiter
         if victim is not None and self._state.room <= 0:
             queue, waiter = victim
-            queue.fail(waiter, self._all_held_error)
+            queue.fail(waiter, self.all_held_error)
 
     def _is_waiting(self, lease: Lease[Any] | None) -> bool:
         waiter = lease and self._bag.waiters.get(lease.task)
@@ -117,7 +119,7 @@ class Admission:
         self._state.counters.deadlocks += 1
         return self._error(PoolDeadlock, headline)
 
-    def _all_held_error(self, lease: Lease[Any]) -> PoolError:
+    def all_held_error(self, lease: Lease[Any]) -> PoolError:
         return self.deadlock_error(
             f"deadlock at {lease.borrowed_at}: every connection is held by a task that is "
             "waiting for another; pass the first connection on instead"

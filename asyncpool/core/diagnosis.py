@@ -61,18 +61,24 @@ class Explainer:
         self._summary_key: object = None
 
     def explain(self, headline: str) -> str:
-        state, bag = self._state, self._state.bag
+        state = self._state
+        text = (
+            f"{state.config.name}: {headline} ({self.counts()}, max_size {state.config.max_size})"
+        )
+        if state.connect_error is not None:
+            text += f"\n  last connect error: {describe(state.connect_error)}"
+        text += self._holders()
+        if state.share is not None and state.share.is_held_back:
+            text += state.share.budget.explain()
+        return text
+
+    def counts(self) -> str:
+        bag = self._state.bag
         counts = f"{len(bag.lent)} in use, {len(bag.idle)} idle"
         for purpose in ("connecting", "checking", "resetting", "closing"):
             if count := len(getattr(bag, purpose)):
                 counts += f", {count} {purpose}"
-        text = (
-            f"{state.config.name}: {headline} "
-            f"({counts}, {len(bag.waiters)} waiting, max_size {state.config.max_size})"
-        )
-        if state.connect_error is not None:
-            text += f"\n  last connect error: {describe(state.connect_error)}"
-        return text + self._holders()
+        return f"{counts}, {len(bag.waiters)} waiting"
 
     def cause(self) -> str:
         """The main reason why there is no connection to give."""
@@ -83,6 +89,8 @@ class Explainer:
             return "all connections are busy"
         if state.connect_error is not None:
             return "cannot connect to the database"
+        if state.share is not None and state.share.is_held_back and not bag.connecting:
+            return "its group has reached max_total"
         if bag.connecting or bag.checking:
             return "the database has not answered yet"
         return "all connections are busy" if bag.entries else "no connection is open yet"

@@ -46,15 +46,15 @@ class Engine:
         self.explainer = Explainer(state)
         self.lifecycle = Lifecycle(state, lambda error: self.admission.count_bad_connection(error))
         self.filler = Filler(state, self.lifecycle)
-        self._housekeeper = Housekeeper(state, self.lifecycle)
+        self.housekeeper = Housekeeper(state, self.lifecycle)
         self._watchdog = Watchdog(state, self.lifecycle)
-        self.admission: Admission = Admission(state, self.filler, self._housekeeper, self.explainer)
+        self.admission: Admission = Admission(state, self.filler, self.housekeeper, self.explainer)
         self.lender = Lender(
             state, self.lifecycle, self.filler, self.admission, self._watchdog, self.require_open
         )
 
         self.started = False
-        self.starts_on_demand = False  # in a forked child, where nobody will call open()
+        self.starts_on_demand = False  # in a group or a forked child, nobody will call open()
         self._finished = self.outlived_loop = False
         self._shutdown_hook: ShutdownHook | None = None
         self._rebalance_due = False
@@ -70,11 +70,24 @@ class Engine:
 
     def start(self) -> None:
         self._clock.attach(asyncio.get_running_loop())
+        if self.state.share is not None:
+            self.state.share.start()
         self.started = True
         self._shutdown_hook = ShutdownHook(self._close_with_loop)
         self.state.connector.on_disconnect = self._watchdog.tick_soon
         self._watchdog.tick()
         self._apply_changes()
+
+    def sleep(self) -> None:
+        """With no connection and no waiter: leave nothing on the loop, until the next use."""
+        state = self.state
+        self.started, self.lender.thread = False, None
+        self._watchdog.stop()
+        for part in (self.filler, self.housekeeper, self._bag.handoff):
+            part.timer.cancel()
+        if state.lock_queue is not None:
+            state.lock_queue.handoff.timer.cancel()
+        self._let_go()
 
     async def wait_for_first_connection(self) -> None:
         """Wait as `open_timeout` says, and raise if no connection could be made."""
@@ -116,10 +129,12 @@ class Engine:
         self._progress.clear()
         if self.state.stopping:
             self._finish_if_empty()
-            return
-        self.filler.balance()
-        self.admission.break_deadlock()
-        self.lender.refresh()
+        else:
+            self.filler.balance()
+            self.admission.break_deadlock()
+            self.lender.refresh()
+        if self.state.share is not None and self.started:
+            self.state.share.review()
 
     async def until(self, condition: Callable[[], bool], limit: float | None) -> None:
         """Wait until the pool's state meets `condition`, or `limit` seconds have passed."""
@@ -167,7 +182,7 @@ class Engine:
 
     def _apply_changes(self) -> None:
         self._bag.serve_from_idle(self._clock.now())
-        self._housekeeper.run()
+        self.housekeeper.run()
         self.lender.refresh()
         self._rebalance_soon()
 
@@ -225,7 +240,7 @@ class Engine:
             return
         state.stopping, self.lender.thread = True, None
         self._rebalance_soon()
-        for part in (self.filler, self._housekeeper, self._watchdog):
+        for part in (self.filler, self.housekeeper, self._watchdog):
             part.timer.close()
         self._bag.handoff.close(lambda _: self._closed_error())
         if state.lock_queue is not None:
@@ -251,13 +266,18 @@ class Engine:
     def _finish_if_empty(self) -> None:
         if not self._bag.entries and not self._finished:
             self._finished = True
-            if self._shutdown_hook is not None:
-                self._shutdown_hook.remove()
-            try:
-                self.state.connector.pool_closed()
-            except Exception as error:
-                message = "the connector's pool_closed raised"
-                self.state.events.warn("pool_closed", message, error=error)
+            self._let_go()
+
+    def _let_go(self) -> None:
+        state = self.state
+        if self._shutdown_hook is not None:
+            self._shutdown_hook.remove()
+        if state.share is not None:
+            state.share.stop()
+        try:
+            state.connector.pool_closed()
+        except Exception as error:
+            state.events.warn("pool_closed", "the connector's pool_closed raised", error=error)
 
     def _closed_error(self) -> PoolClosed:
         return PoolClosed(f"{self.state.config.name} is closed")

@@ -36,6 +36,8 @@ async def check_health(engine: Engine, timeout: float | None) -> Health:
         status = "suspended"
     elif state.successes > successes:
         status = "healthy"
+    elif state.share is not None and state.share.is_held_back and state.connect_error is None:
+        status = "saturated"
     else:
         status = "saturated" if is_saturated() and _has_live_connection(state) else "unreachable"
     return Health(status, engine.explainer.explain(status), state.connect_error)

@@ -103,7 +103,11 @@ class Housekeeper:
         # Any slot that is not lent is already on its way to a waiter.
         unserved = len(bag.waiters) - (state.config.max_size - len(bag.lent)) if bag.waiters else 0
         for entry, lease in overdue:
-            if unserved > 0 or (lock is not None and lock.holder is lease and lock.handoff.waiters):
+            if (
+                unserved > 0
+                or (lock is not None and lock.holder is lease and lock.handoff.waiters)
+                or (state.share is not None and state.share.is_wanted())
+            ):
                 unserved -= 1
                 self._claim(entry, holder_of(state, lease))
 

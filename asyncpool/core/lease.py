@@ -35,7 +35,7 @@ class Lease(Generic[Conn]):
         *("_lender", "timeout", "label", "advice", "_code", "_offset", "is_scoped"),
         *("task", "asked_at", "since", "entry", "conn", "used", "in_flight", "is_reported"),
         *("_has_failed", "_cleanup", "revoked_for", "_lost_transaction", "_handle_watch"),
-        *("future", "deadline", "timer"),
+        *("future", "deadline", "timer", "place"),
     )
 
     _lender: Lender
@@ -64,6 +64,7 @@ class Lease(Generic[Conn]):
     future: asyncio.Future[None]
     deadline: float
     timer: asyncio.TimerHandle | None
+    place: float  # among the waiters of a whole group
 
     @classmethod
     def new(cls, lender: Lender, timeout: float | None, label: object, caller: FrameType) -> Self:

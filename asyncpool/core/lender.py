@@ -58,7 +58,8 @@ class Lender:
         keeps_spares = config.min_idle > 0 and state.room > 0
         self.has_acquire_work = has_listeners or keeps_spares or config.setup is not None
         has_limits = config.max_uses is not None or config.max_idle is not None
-        self._has_release_work = has_listeners or has_limits or state.surplus > 0
+        in_group = state.share is not None
+        self._has_release_work = has_listeners or has_limits or in_group or state.surplus > 0
 
     def borrow(self, lease: Lease[Any]) -> bool:
         """Give `lease` a connection now, or else put it in the queue and return False."""
@@ -116,6 +117,8 @@ class Lender:
         entry.idle_since = now = read_clock()
         state.counters.checkout_time += now - lease.since
         if self._has_release_work:
+            if state.share is not None:
+                state.share.released_at = now
             entry.uses += 1
             if entry.uses >= (state.config.max_uses or entry.uses + 1):
                 self.evict(entry, CloseReason.MAX_USES)

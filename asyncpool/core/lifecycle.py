@@ -27,16 +27,18 @@ class Lifecycle:
         self._ping_failed = ping_failed
         self._can_abort = type(state.connector).abort is not Connector.abort
 
-    def make_available(self, entry: Entry, now: float, *, just_pinged: bool = False) -> None:
+    def make_available(
+        self, entry: Entry, now: float, *, just_pinged: bool = False, is_new: bool = False
+    ) -> None:
         """Put a clean connection back into service, unless it is due to go."""
-        bag, max_idle = self._bag, self._state.config.max_idle
+        bag, max_idle, share = self._bag, self._state.config.max_idle, self._state.share
         if entry.close_reason is not None:
             self.retire(entry, entry.close_reason)
         elif self._state.surplus > 0:
             self.retire(entry, CloseReason.SHRINK)
         elif max_idle is not None and len(bag.idle) >= max_idle + len(bag.waiters):
             self.retire(entry, CloseReason.MAX_IDLE)
-        else:
+        elif share is None or is_new or not share.give_up_if_owed(entry, now):
             bag.unreserve(entry)
             if not ((just_pinged and bag.serve(entry, now)) or bag.give_back(entry, now)):
                 self._state.changed()
@@ -148,7 +150,7 @@ class Lifecycle:
         bag.reserve(entry, bag.closing, state.clock.now())
         state.changed()
         if entry.conn is None:
-            bag.remove(entry)
+            self._free_unconnected(entry, at_once=state.stopping or state.share is None)
             return
         if abort:
             self.abort(entry)
@@ -160,6 +162,16 @@ class Lifecycle:
             state.counters.bad_connections += reason in _BAD
             state.events.log(logging.DEBUG, "closing a connection: %s", reason)
             state.emit_soon("on_close", reason)
+
+    def _free_unconnected(self, entry: Entry, *, at_once: bool) -> None:
+        """A group gives the slot to another pool only once a cancelled connect has hung up."""
+        state = self._state
+        cancelled = () if at_once else state.tasks - {job.task for job in state.jobs.values()}
+        if cancelled:
+            work = asyncio.wait(cancelled, timeout=state.config.cleanup_timeout / 2)
+            state.start_job(entry, "close", work, None, self._closed)
+        else:
+            self._bag.remove(entry)
 
     async def _close(self, conn: Any) -> None:
         await self._state.connector.close(conn)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from types import TracebackType
+from collections.abc import Callable, Coroutine, Sequence
+from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from asyncpool.base.clock import Clock, after
 from asyncpool.base.config import Config
 from asyncpool.base.connector import Connector
 from asyncpool.base.events import Events, describe
-from asyncpool.base.stats import Counters
+from asyncpool.base.stats import Counters, PoolStats
 from asyncpool.core.bag.bag import Bag
 from asyncpool.core.bag.entry import Entry
 from asyncpool.core.bag.handoff import Handoff
@@ -19,6 +19,7 @@ from asyncpool.core.job import Job
 
 if TYPE_CHECKING:
     from asyncpool.core.lease import Lease
+    from asyncpool.core.share import Share
 
 # How long one look at a connection holds good. It spares a busy pool from looking at all.
 _TRUST = 0.001
@@ -57,6 +58,7 @@ class State:
         self.clock = Clock()
         self.bag = Bag(Handoff(self.clock, counters, timeout_error), counters, self.is_lendable)
         self.lock_queue: LockQueue | None = None
+        self.share: Share | None = None  # set if the pool is one of a group
         self.jobs: dict[Entry, Job] = {}  # one for each reserved entry
         self.tasks: set[asyncio.Task[Any]] = set()  # theirs, and those of cancelled jobs
         self.generation = 0
@@ -128,6 +130,27 @@ class State:
         """Log a job that failed. One that the program cancelled on its way out did not."""
         if not isinstance(error, asyncio.CancelledError):
             self.events.warn(topic, message + ": %s", *args, describe(error))
+
+
+def snapshot(name: str, max_size: int, counters: Counters, states: Sequence[State]) -> PoolStats:
+    """The statistics of one pool, or of a group's pools together."""
+    gauges = {
+        purpose: sum(len(getattr(state.bag, purpose)) for state in states)
+        for purpose in ("idle", "connecting", "checking", "resetting", "closing")
+    }
+    in_use = sum(len(state.bag.lent) for state in states)
+    queues = [state.bag.handoff for state in states]
+    queues += [state.lock_queue.handoff for state in states if state.lock_queue is not None]
+    return PoolStats(
+        name=name,
+        max_size=max_size,
+        min_idle=sum(state.config.min_idle for state in states),
+        size=in_use + gauges["idle"] + gauges["checking"] + gauges["resetting"],
+        in_use=in_use,
+        waiting=sum(len(queue.waiters) for queue in queues),
+        **gauges,
+        **{**vars(counters), "closes": MappingProxyType(dict(counters.closes))},
+    )
 
 
 def ask(question: Callable[[Any], bool], conn: object) -> bool:

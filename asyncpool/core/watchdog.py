@@ -37,10 +37,22 @@ class Watchdog:
         for lease in state.bag.lent.values():
             if not isinstance(lease.task, str | None) and lease.task.done():
                 lease.task = lease.task.get_name()  # its result could keep a lost handle alive
-        if late >= _TICK:
+        if state.share is not None:
+            state.changed()
+        if late >= _TICK and self._is_reporter():
             state.counters.loop_stalls += 1
             state.events.warn("stall", "the event loop was blocked for at least %.1fs", late)
             state.events.emit("on_loop_stall", late)
+
+    def stop(self) -> None:
+        """Stop ticking, and take the time until the next tick for no stall or jump."""
+        self.timer.cancel()
+        self._tick_due = self.skew_limit = NEVER
+
+    def _is_reporter(self) -> bool:
+        """All the pools of a group see the same stalls and jumps, so only one reports them."""
+        share = self._state.share
+        return share is None or share.member.is_first()
 
     def tick_soon(self) -> None:
         if not self._state.stopping:
@@ -52,6 +64,8 @@ class Watchdog:
         previous, self.skew_limit = self.skew_limit - _JUMP, skew + _JUMP
         if skew - previous >= _JUMP:
             self._lifecycle.check_all()
+            if not self._is_reporter():
+                return
             state.counters.clock_jumps += 1
             state.events.warn(
                 "clock",

@@ -57,6 +57,26 @@ def check_closed(pool):
     assert not pool.connector.misuse
 
 
+def check_group(group, at_rest=False):
+    pools = list(group._awake.values())
+    for pool in pools:
+        check_always(pool)
+    assert len({pool.key for pool in pools if pool.is_open}) == sum(pool.is_open for pool in pools)
+    bags = [pool._state.bag for pool in pools]
+    held = sum(len(bag.entries) for bag in bags)
+    assert held <= group.max_total
+    if not at_rest:
+        return
+    assert held == group._budget._held
+
+    # A pool that could connect for a waiter has a connection on its way, or the budget is spent
+    # and nothing is idle.
+    for pool, bag in zip(pools, bags, strict=True):
+        if bag.waiters and not (bag.entries or bag.paused or pool.connect_error):
+            assert held == group.max_total
+            assert pool._state.share.promised or not any(b.idle and not b.paused for b in bags)
+
+
 def _stale_at(pool, entry):
     window = pool.config.validate_after
     return float("inf") if window is None else entry.alive_at + window

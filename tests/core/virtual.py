@@ -11,7 +11,7 @@ from unittest import mock
 
 import asyncpool
 from tests.core.fakes import FakeConnector
-from tests.core.invariants import check_always, check_at_rest, check_closed
+from tests.core.invariants import check_always, check_at_rest, check_closed, check_group
 
 _START, _LONGEST_RUN = 1000.0, 20_000
 
@@ -31,6 +31,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self.wall_offset = 0.0
         self.turns = 0  # since time last passed
         self.pools = []
+        self.groups = []
         self.errors = []
         super().__init__(selector)
         self.set_debug(False)  # it would take each jump of the clock for a slow callback
@@ -43,6 +44,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         assert seconds is not None and self.now < _START + _LONGEST_RUN, "the test hangs"
         for pool in self.pools:
             check_at_rest(pool)
+        for group in self.groups:
+            check_group(group, at_rest=True)
         self.now += seconds
         self.turns = 0
 
@@ -52,6 +55,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         assert self.turns < 5000, "the loop spins"
         for pool in self.pools:
             check_always(pool)
+        for group in self.groups:
+            check_group(group)
 
     def timers(self):
         return [timer for timer in self._scheduled if not timer.cancelled()]
@@ -72,7 +77,7 @@ def virtual_loop():
         try:
             yield loop
         except BaseException:
-            pools, loop.pools = loop.pools, []
+            pools, loop.pools, loop.groups = loop.pools, [], []
             with contextlib.suppress(Exception):
                 loop.run_until_complete(_wind_up(pools))
             raise
@@ -95,6 +100,9 @@ async def _wind_up(pools):
     await asyncio.gather(*tasks, return_exceptions=True)
     for pool in pools:
         await shut(pool, terminate=True)
+    for group in asyncio.get_running_loop().groups:
+        await group.close()
+        await asyncio.sleep(1.01)
 
 
 async def shut(pool, *, terminate):

@@ -48,7 +48,7 @@ class Handoff(asyncio.Queue[B]):
         self._counters = counters
         self.timeout_error = timeout_error
         # Waiters whose deadlines come in queue order, as nearly all do, share this one timer.
-        self._timer = Timer(clock, self._expire_due)
+        self.timer = Timer(clock, self._expire_due)
         self._last_deadline = -NEVER
 
     def _init(self, maxsize: int) -> None:
@@ -67,8 +67,8 @@ class Handoff(asyncio.Queue[B]):
         if deadline >= self._last_deadline or not self.waiters:
             waiter.timer = None
             self._last_deadline = deadline
-            if deadline < self._timer.due:
-                self._timer.fire_by(deadline)
+            if deadline < self.timer.due:
+                self.timer.fire_by(deadline)
         else:
             expire = functools.partial(self.fail, waiter, self.timeout_error)
             waiter.timer = self._clock.call_later(deadline - self._clock.now(), expire)
@@ -104,7 +104,7 @@ class Handoff(asyncio.Queue[B]):
 
     def close(self, error: Callable[[B], BaseException]) -> None:
         """Fail every waiter."""
-        self._timer.close()
+        self.timer.close()
         for waiter in list(self.waiters.values()):
             self.fail(waiter, error)
 
@@ -114,7 +114,7 @@ class Handoff(asyncio.Queue[B]):
         for waiter in self.waiters.values():
             if waiter.timer is None:
                 if waiter.deadline > now:
-                    self._timer.fire_by(waiter.deadline)
+                    self.timer.fire_by(waiter.deadline)
                     break
                 due.append(waiter)
         for waiter in due:

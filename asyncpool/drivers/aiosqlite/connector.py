@@ -56,6 +56,7 @@ class AiosqliteConnector(SqlConnector[Connection]):
     def __init__(self, url: object) -> None:
         parsed = parse_sqlite_url(url)
         self.pool_options = parsed.pool_options
+        self.holds_data = parsed.in_memory
         self.database = Database(parsed)
         self._arguments = {name: parse_argument(name, v) for name, v in parsed.parameters.items()}
         self._peers = Peers()
