@@ -12,12 +12,12 @@ import weakref
 from collections.abc import Callable, Generator, Hashable, Iterator
 from typing import Any, Self, Unpack
 
-from asyncpool.base.config import Config, Options, Seconds, build_config
+from asyncpool.base.config import Config, Options, build_config
 from asyncpool.base.connector import Connector
 from asyncpool.base.errors import ConfigError, PoolClosed
 from asyncpool.base.events import Listener, check_listener
 from asyncpool.base.parsing import count_parser
-from asyncpool.base.stats import Counters, Health, PoolStats
+from asyncpool.base.stats import Counters, Health, Holder, PoolStats
 from asyncpool.core.budget import Budget
 from asyncpool.core.share import Share
 from asyncpool.core.state import snapshot
@@ -143,7 +143,12 @@ class PoolGroup:
                 totals.add(counters)
         return snapshot(self._config.name, self.max_total, totals, states)
 
-    async def health(self, *, timeout: Seconds = 2) -> Health:
+    def holders(self) -> list[Holder]:
+        """List who holds each lent connection of every pool, the longest held first."""
+        holders = [holder for pool in self._awake.values() for holder in pool.holders()]
+        return sorted(holders, key=lambda holder: -holder.held_for)
+
+    async def health(self) -> Health:
         """Whether the group is open, and has room. One tenant's database says nothing of that."""
         if not self._is_open:
             return Health("closed", f"{self._config.name} is not open")
@@ -200,7 +205,7 @@ class PoolGroup:
         self._budget = Budget(self._config.name, self.max_total)
         for pool in self._pools.values():
             if pool.is_open:
-                pool.rejoin()
+                pool.join_new_budget()
 
 
 class _Member(Pool[Any]):
@@ -211,17 +216,18 @@ class _Member(Pool[Any]):
         options: Any = {"min_idle": 0, **connector.pool_options, **group._options}
         super().__init__(connector, **{**options, "name": f"{group.config.name}[{shown}]"})
         self._group, self.key = group, key
-        self._join()
+        self._state.share = Share(group._budget, self._engine, self)
+        self._engine.starts_on_demand = True
         for listener in group._listeners:
             self.add_listener(listener)
 
-    def _join(self) -> None:
+    def _renew(self) -> None:
+        super()._renew()
         self._state.share = Share(self._group._budget, self._engine, self)
-        self._engine.starts_on_demand = True
 
-    def rejoin(self) -> None:
+    def join_new_budget(self) -> None:
         self._renew()
-        self._join()
+        self._engine.starts_on_demand = True
 
     async def open(self) -> Self:
         if self._state.share is None:  # while it is `served_by` another connector

@@ -11,8 +11,8 @@ from tests.integrations.web.process import ROOT
 
 EXPORTS = {
     "asyncpool": """CloseReason Config ConfigError ConnectionReleased Connector Fault Health Holder
-        Lease Listener Options Pool PoolClosed PoolDeadlock PoolError PoolStats PoolTimeout
-        SqlConnector TooManyWaiters Transaction UncommittedWork create_pool from_env""",
+        Lease Listener Options Pool PoolClosed PoolDeadlock PoolError PoolGroup PoolStats
+        PoolTimeout SqlConnector TooManyWaiters Transaction UncommittedWork create_pool from_env""",
     "asyncpool.compat": "Pool PoolClosed create_pool",
     "asyncpool.compat.psycopg": "AsyncConnectionPool PoolClosed PoolTimeout TooManyRequests",
     "asyncpool.testing": "rollback",
@@ -20,7 +20,7 @@ EXPORTS = {
     "asyncpool.drivers.asyncmy": "AsyncmyConnector",
     "asyncpool.drivers.asyncpg": "AsyncpgConnector",
     "asyncpool.drivers.psycopg": "PsycopgConnector",
-    "asyncpool.integrations.aiohttp": "POOL connection setup transaction",
+    "asyncpool.integrations.aiohttp": "GROUP POOL connection setup transaction",
     "asyncpool.integrations.fastapi": "PooledStream connection health_router lifespan transaction",
     "asyncpool.integrations.opentelemetry": "Instrumentation instrument",
     "asyncpool.integrations.prometheus": "Instrumentation instrument",

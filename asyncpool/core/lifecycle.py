@@ -150,7 +150,7 @@ class Lifecycle:
         bag.reserve(entry, bag.closing, state.clock.now())
         state.changed()
         if entry.conn is None:
-            self._free_unconnected(entry, at_once=state.stopping or state.share is None)
+            self._free_unconnected(entry, at_once=abort or state.share is None)
             return
         if abort:
             self.abort(entry)
@@ -168,7 +168,7 @@ class Lifecycle:
         state = self._state
         cancelled = () if at_once else state.tasks - {job.task for job in state.jobs.values()}
         if cancelled:
-            work = asyncio.wait(cancelled, timeout=state.config.cleanup_timeout / 2)
+            work = asyncio.wait(cancelled, timeout=state.config.cleanup_timeout)
             state.start_job(entry, "close", work, None, self._closed)
         else:
             self._bag.remove(entry)

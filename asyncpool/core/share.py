@@ -129,16 +129,16 @@ class Share:
     def give_up_if_owed(self, entry: Entry, now: float) -> bool:
         """Close a connection that has just become free, if another pool has an older waiter."""
         first = self.budget.serve()
-        if first is None or first is self:
+        if first is None:
             return False
+        oldest = None if self.bag.paused else next(iter(self.bag.waiters.values()), None)
+        place = self.budget.next_place(now) if oldest is None else oldest.place
         is_moving = now - first.released_at < _ALLOWED_LAG
         has_its_part = first.held - first.closing >= max(1, self.held - self.closing - 1)
         lag = _ALLOWED_LAG if is_moving and has_its_part else 0
-        if self.bag.waiters and not self.bag.paused:
-            if next(iter(self.bag.waiters.values())).place < first.place + lag:
-                return False
-        elif lag and now < first.place + lag:
-            self._state.changed()  # it goes after all, unless this task borrows again at once
+        if first is self or place < first.place + lag:
+            if oldest is None:
+                self._state.changed()  # it goes after all, unless it is borrowed again at once
             return False
         self.engine.lifecycle.retire(entry, CloseReason.MAX_TOTAL)
         self.budget.update(self)
@@ -155,6 +155,7 @@ class Share:
         self.budget.serve()
         is_needed = (
             bag.entries
+            or state.tasks
             or bag.paused
             or self.promised
             or self._demand(now)

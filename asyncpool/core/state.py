@@ -134,7 +134,7 @@ class State:
 
 def snapshot(name: str, max_size: int, counters: Counters, states: Sequence[State]) -> PoolStats:
     """The statistics of one pool, or of a group's pools together."""
-    gauges = {
+    gauges: dict[str, Any] = {
         purpose: sum(len(getattr(state.bag, purpose)) for state in states)
         for purpose in ("idle", "connecting", "checking", "resetting", "closing")
     }

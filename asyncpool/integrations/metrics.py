@@ -6,9 +6,12 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from asyncpool import ConfigError, Listener, Pool, PoolStats
+from asyncpool import ConfigError, Listener, Pool, PoolGroup, PoolStats
+
+#: A group is reported as one pool, so that its tenants add no labels.
+Source: TypeAlias = Pool[Any] | PoolGroup
 
 #: Seconds. A healthy wait is far below the client libraries' smallest default bucket.
 BUCKETS = (0.0001, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -73,7 +76,7 @@ class Timings(Listener):
 class Instrumentation:
     """One pool's place in one exporter. It need not be kept, and does not keep the pool alive."""
 
-    def __init__(self, exporter: Exporter, pool: Pool[Any]) -> None:
+    def __init__(self, exporter: Exporter, pool: Source) -> None:
         self._exporter = exporter
         self._name = pool.config.name
         self.pool = weakref.ref(pool)
@@ -105,9 +108,9 @@ class Exporter(ABC):
     def forget(self, name: str) -> None:
         """Drop a pool's histograms."""
 
-    def add(self, pool: Pool[Any]) -> Instrumentation:
+    def add(self, pool: Source) -> Instrumentation:
         """Report on `pool`, once however often it is added. It replaces a closed namesake."""
-        if not isinstance(pool, Pool):
+        if not isinstance(pool, Pool | PoolGroup):
             raise ConfigError(f"instrument takes an asyncpool.Pool, not a {type(pool).__name__}")
         name = pool.config.name
         with self.lock:
@@ -124,7 +127,7 @@ class Exporter(ABC):
             added = self.pools[name] = Instrumentation(self, pool)
             return added
 
-    def snapshots(self) -> list[tuple[Pool[Any], PoolStats]]:
+    def snapshots(self) -> list[tuple[Source, PoolStats]]:
         """The state of each pool that still exists."""
         found = []
         with self.lock:

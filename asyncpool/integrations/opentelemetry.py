@@ -11,9 +11,8 @@ from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
-from asyncpool import Pool
 from asyncpool.integrations import metrics
-from asyncpool.integrations.metrics import Exporter, Instrumentation, Timings
+from asyncpool.integrations.metrics import Exporter, Instrumentation, Source, Timings
 
 __all__ = ["Instrumentation", "instrument"]
 
@@ -24,7 +23,7 @@ _exporters: weakref.WeakKeyDictionary[MeterProvider, _Instruments] = weakref.Wea
 _lock = threading.Lock()  # each thread's loop may have a pool to instrument
 
 
-def instrument(pool: Pool[Any], meter_provider: MeterProvider | None = None) -> Instrumentation:
+def instrument(pool: Source, meter_provider: MeterProvider | None = None) -> Instrumentation:
     """Report on `pool` to `meter_provider`, or to the global one, even if that is set later."""
     current = get_meter_provider()
     provider = meter_provider or current

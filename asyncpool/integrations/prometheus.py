@@ -5,15 +5,13 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from asyncpool import Pool
 from asyncpool.integrations import metrics
-from asyncpool.integrations.metrics import Exporter, Instrumentation, Timings
+from asyncpool.integrations.metrics import Exporter, Instrumentation, Source, Timings
 
 __all__ = ["Instrumentation", "instrument"]
 
@@ -22,7 +20,7 @@ _collectors: weakref.WeakKeyDictionary[CollectorRegistry, _Collector] = weakref.
 _lock = threading.Lock()  # each thread's loop may have a pool to instrument
 
 
-def instrument(pool: Pool[Any], registry: CollectorRegistry = REGISTRY) -> Instrumentation:
+def instrument(pool: Source, registry: CollectorRegistry = REGISTRY) -> Instrumentation:
     """Report on `pool` in `registry`, with the pool's name as the label `pool`."""
     with _lock:
         if registry not in _collectors:

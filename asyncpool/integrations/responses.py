@@ -6,7 +6,7 @@ import logging
 import time
 from typing import Any
 
-from asyncpool import Pool, PoolError, PoolTimeout, TooManyWaiters
+from asyncpool import Pool, PoolError, PoolGroup, PoolTimeout, TooManyWaiters
 from asyncpool.integrations.request_lease import RequestLeases
 
 _logger = logging.getLogger("asyncpool")
@@ -61,7 +61,7 @@ def _refusal_in(error: BaseException) -> BaseException | None:
 class HealthCheck:
     """Answers a health route with the status of the worst of some pools, and nothing more."""
 
-    def __init__(self, *pools: Pool[Any]) -> None:
+    def __init__(self, *pools: Pool[Any] | PoolGroup) -> None:
         self._pools = pools
         self._log = OverloadLog()
 

@@ -392,15 +392,15 @@ def test_mistakes_are_refused_at_once():
         with pytest.raises(ConfigError, match=next(iter(options))):
             PoolGroup(str, **options)
     assert PoolGroup(str, max_total=" 12 ").max_total == 12
-    with pytest.raises(PoolClosed, match="await group.open"):
-        PoolGroup(str)["a"]
+    with pytest.raises(PoolClosed, match="g is not open"):
+        PoolGroup(str, name="g")["a"]
 
 
-_TROUBLE = (fakes.hang, fakes.refuse, fakes.explode, fakes.swallow_cancel, fakes.takes(0.7))
+_TROUBLE = (fakes.hang, fakes.refuse, fakes.explode, fakes.takes(0.7))
 _STEPS = ("connect", "set_baseline", "ping", "rollback", "close")
 
 
-@pytest.mark.parametrize("seed", range(int(__import__('os').environ.get('N',40))))
+@pytest.mark.parametrize("seed", range(40))
 @virtual
 async def test_random_histories(seed):
     """The loop checks the invariants on every turn. In the end, every slot can be had again."""
@@ -416,6 +416,10 @@ async def test_random_histories(seed):
     }
     options = {name: rng.choice(values) for name, values in choices.items()}
     kind = rng.choice([fakes.FakeConnector, fakes.QuickConnector, fakes.SingleWriterConnector])
+
+    # `terminate` does not wait for a connect that ignores its cancellation.
+    terminates = seed % 2
+    troubles = _TROUBLE if terminates else (*_TROUBLE, fakes.swallow_cancel)
 
     async def borrow(pool, tenant):
         with contextlib.suppress(PoolError, OSError):
@@ -437,13 +441,14 @@ async def test_random_histories(seed):
             elif action < 0.62 and tasks:
                 rng.choice(tasks[-8:]).cancel()
             elif action < 0.68:
-                server.steps[tenant][rng.choice(_STEPS)] = rng.choice(_TROUBLE)
+                server.steps[tenant][rng.choice(_STEPS)] = rng.choice(troubles)
             elif action < 0.72:
                 server.steps[tenant].clear()
             elif action < 0.75:
                 tasks.append(spawn(group[tenant].health()))
             elif action < 0.78:
-                kept.pop(tenant, group[tenant]).terminate()
+                pool = kept.pop(tenant, group[tenant])
+                pool.terminate() if terminates else tasks.append(await started(pool.close()))
             elif action < 0.8:
                 kept.clear()
             else:

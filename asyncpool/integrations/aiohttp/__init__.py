@@ -7,7 +7,7 @@ async def create(request):
     conn = await transaction(request)
 """
 
-from asyncpool.integrations.aiohttp.application import POOL, setup
+from asyncpool.integrations.aiohttp.application import GROUP, POOL, setup
 from asyncpool.integrations.aiohttp.dependencies import connection, transaction
 
-__all__ = ["POOL", "connection", "setup", "transaction"]
+__all__ = ["GROUP", "POOL", "connection", "setup", "transaction"]

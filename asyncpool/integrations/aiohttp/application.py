@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from asyncpool import ConfigError, Pool
+from asyncpool import ConfigError, Pool, PoolGroup
 from asyncpool.base.connector import Conn
 from asyncpool.base.parsing import parse_period
 from asyncpool.integrations.aiohttp import middleware
@@ -16,27 +16,30 @@ from asyncpool.integrations.responses import SEND_TIMEOUT, HealthCheck
 
 #: Where `setup` keeps the pool, unless it is given another key.
 POOL: web.AppKey[Pool[Any]] = web.AppKey("pool", Pool)
+#: The same, for a group.
+GROUP = web.AppKey("group", PoolGroup)
 
 
 def setup(
     app: web.Application,
-    pool: Pool[Conn],
+    pool: Pool[Conn] | PoolGroup,
     *,
-    key: web.AppKey[Pool[Conn]] = POOL,
+    key: web.AppKey[Pool[Conn]] | web.AppKey[PoolGroup] | None = None,
     health_path: str | None = None,
     send_timeout: float | None = SEND_TIMEOUT,
 ) -> None:
-    """Open and close `pool` with `app`, keep it in `app[key]`, and serve it to requests.
+    """Open and close a pool or a group with `app`, keep it in `app[key]`, and serve requests.
 
     A pool with nothing to lend gives 503. `health_path` adds a route that answers 200 while the
     pool works, even if it is busy, and 503 otherwise. A client that stops reading a stream for
     `send_timeout` is dropped if the handler holds a connection.
     """
-    if not isinstance(pool, Pool):
+    if not isinstance(pool, Pool | PoolGroup):
         raise ConfigError(f"expected a pool from create_pool(); got a {type(pool).__name__}")
-    if key in app:
+    place: web.AppKey[Any] = key or (POOL if isinstance(pool, Pool) else GROUP)
+    if place in app:
         raise ConfigError("this app already has a pool under that key; pass key=web.AppKey(...)")
-    app[key] = pool
+    app[place] = pool
 
     async def run(app: web.Application) -> AsyncIterator[None]:
         middleware.guard_handlers(app)
@@ -60,7 +63,7 @@ def setup(
         app.router.add_get(health_path, health)
 
 
-def _close_last(app: web.Application, pool: Pool[Any]) -> None:
+def _close_last(app: web.Application, pool: Pool[Any] | PoolGroup) -> None:
     """Close `pool` after all of `on_cleanup`, which is where sub-apps clean up."""
     freeze_router = app.router.freeze
 

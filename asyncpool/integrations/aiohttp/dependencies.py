@@ -18,9 +18,12 @@ from asyncpool.integrations.request_lease import Mode
 @overload
 async def connection(request: web.Request) -> Any: ...
 @overload
-async def connection(request: web.Request, key: web.AppKey[Pool[Conn]]) -> Conn: ...
-async def connection(request: web.Request, key: web.AppKey[Pool[Any]] = POOL) -> Any:
-    """The request's connection, released before the response starts."""
+async def connection(request: web.Request, key: web.AppKey[Pool[Conn]] | Pool[Conn]) -> Conn: ...
+async def connection(request: web.Request, key: web.AppKey[Pool[Any]] | Pool[Any] = POOL) -> Any:
+    """The request's connection, released before the response starts.
+
+    `key` is the one that was given to `setup`, or a pool itself, such as `group[tenant]`.
+    """
     return await _borrow(request, key, None)
 
 
@@ -34,11 +37,11 @@ class _Options(TypedDict, total=False):
 async def transaction(request: web.Request, **options: Unpack[_Options]) -> Any: ...
 @overload
 async def transaction(
-    request: web.Request, key: web.AppKey[Pool[Conn]], **options: Unpack[_Options]
+    request: web.Request, key: web.AppKey[Pool[Conn]] | Pool[Conn], **options: Unpack[_Options]
 ) -> Conn: ...
 async def transaction(
     request: web.Request,
-    key: web.AppKey[Pool[Any]] = POOL,
+    key: web.AppKey[Pool[Any]] | Pool[Any] = POOL,
     *,
     readonly: bool = False,
     isolation: str | None = None,
@@ -52,13 +55,17 @@ async def transaction(
 
 
 def _borrow(
-    request: web.Request, key: web.AppKey[Pool[Conn]], mode: Mode | None
+    request: web.Request, key: web.AppKey[Pool[Conn]] | Pool[Conn], mode: Mode | None
 ) -> Awaitable[Conn]:
     try:
         leases = request[LEASES]
-        pool = request.app.get(key) or request.config_dict[key]  # the second is slower
+        # `config_dict` is slower.
+        pool = key if isinstance(key, Pool) else request.app.get(key) or request.config_dict[key]
     except KeyError:
         raise ConfigError(
-            f"there is no pool under {key!r}: call setup(app, pool), with that key"
+            f"there is no pool under {key!r}: call setup(app, pool), with that key. With "
+            "setup(app, group), pass the request's pool, as in transaction(request, group[tenant])"
         ) from None
+    if not isinstance(pool, Pool):
+        raise ConfigError("choose one of the group's pools: transaction(request, group[tenant])")
     return leases.get(pool, mode, _getframe(2))  # the user's line, for `Pool.holders`

@@ -8,13 +8,13 @@ from typing import Any
 
 from aiohttp import web
 
-from asyncpool import Pool
+from asyncpool import Pool, PoolGroup
 
 _logger = logging.getLogger("asyncpool")
 _CHECKS_PER_TIMEOUT = 10
 
 
-def drop_stalled_clients(app: web.Application, pool: Pool[Any], timeout: float) -> None:
+def drop_stalled_clients(app: web.Application, pool: Pool[Any] | PoolGroup, timeout: float) -> None:
     """Close the socket of a client that stops reading, so that the handler's `write` raises."""
 
     async def watch_stream(request: web.Request, response: web.StreamResponse) -> None:
@@ -26,7 +26,9 @@ def drop_stalled_clients(app: web.Application, pool: Pool[Any], timeout: float) 
     app.on_response_prepare.append(watch_stream)
 
 
-async def _watch(request: web.Request, task: str, pool: Pool[Any], timeout: float) -> None:
+async def _watch(
+    request: web.Request, task: str, pool: Pool[Any] | PoolGroup, timeout: float
+) -> None:
     before, stalled_checks = None, 0
     while (transport := request.transport) is not None:
         unsent = transport.get_write_buffer_size()

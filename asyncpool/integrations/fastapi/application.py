@@ -11,20 +11,20 @@ from fastapi import APIRouter
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 
-from asyncpool import ConfigError, Pool
+from asyncpool import ConfigError, Pool, PoolGroup
 from asyncpool.integrations.fastapi.middleware import install
 from asyncpool.integrations.responses import HealthCheck, OverloadLog
 
 
 def lifespan(
-    *parts: Pool[Any] | Callable[[Any], Any],
+    *parts: Pool[Any] | PoolGroup | Callable[[Any], Any],
 ) -> Callable[[Any], AbstractAsyncContextManager[Any]]:
     """A lifespan that opens and closes pools, and sets the app up to commit and to answer 503.
 
-    `parts` are pools and any lifespans of the app's own, which run while all the pools are open.
+    `parts` are pools, groups, and any lifespans of the app's own, which run while all are open.
     """
-    pools = [part for part in parts if isinstance(part, Pool)]
-    others = [part for part in parts if not isinstance(part, Pool)]
+    pools = [part for part in parts if isinstance(part, Pool | PoolGroup)]
+    others = [part for part in parts if not isinstance(part, Pool | PoolGroup)]
     if not pools or not all(map(callable, others)):
         raise ConfigError("write FastAPI(lifespan=lifespan(pool)), or lifespan(pool, my_lifespan)")
 
@@ -44,7 +44,9 @@ def lifespan(
     return run
 
 
-def health_router(pool: Pool[Any], *more_pools: Pool[Any], path: str = "/health") -> APIRouter:
+def health_router(
+    pool: Pool[Any] | PoolGroup, *more_pools: Pool[Any] | PoolGroup, path: str = "/health"
+) -> APIRouter:
     """For `app.include_router`: 200 while the pools work, even if busy, and 503 otherwise."""
     check, router = HealthCheck(pool, *more_pools), APIRouter()
 

@@ -9,7 +9,6 @@ from fastapi import routing
 from starlette.routing import Match
 from starlette.types import Scope
 
-from asyncpool import Pool
 from asyncpool.integrations.request_lease import Mode
 
 #: Lists routes, with those of included routers. Where FastAPI lacks it, they are in the list.
@@ -21,7 +20,8 @@ class IncludedRoute:
     """A route as its app serves it: with the prefix and dependencies of the routers above it."""
 
     route: Any
-    modes: dict[Pool[Any], Mode | None] = field(default_factory=dict)  # filled in on first use
+    # By pool, or by the dependency that chooses one. Filled in on first use.
+    modes: dict[object, Mode | None] = field(default_factory=dict)
 
 
 def route_of(scope: Scope) -> IncludedRoute:

@@ -1,0 +1,112 @@
+"""A group of pools on real servers, which refuse any connection over `max_total`."""
+
+import asyncio
+import subprocess
+import sys
+import textwrap
+import uuid
+
+import pytest
+
+from asyncpool import PoolError, PoolGroup
+from tests.integrations.web.process import ROOT
+from tests.rig import eventually
+
+LIMIT = 4
+
+
+@pytest.fixture(params=["asyncpg", "psycopg", "mysql"])
+def limited_url(request):
+    """The URL of an account that may have `LIMIT` connections."""
+    user = f"u{uuid.uuid4().hex[:8]}"
+    if request.param == "mysql":
+        server = request.getfixturevalue("mariadb")
+        server.sql(f"create user {user} with max_user_connections {LIMIT}")
+        return f"mysql://{user}@127.0.0.1:{server.port}"
+    server = request.getfixturevalue("postgres")
+    server.sql(f"create role {user} login connection limit {LIMIT}")
+    return server.url_for(user=user).replace(":", f"+{request.param}:", 1)
+
+
+async def test_the_server_never_counts_more_than_max_total(limited_url):
+    async with PoolGroup(lambda _: limited_url, max_total=LIMIT) as group:
+        for tenant in range(20):
+            assert await group[tenant].fetchval(f"select {tenant}") == tenant
+        calls = [group[number % 30].fetchval(f"select {number}") for number in range(90)]
+        assert await asyncio.gather(*calls) == list(range(90))
+        assert group.stats().connect_failures == 0
+
+
+async def test_a_silent_tenant_and_killed_connections_stop_nobody(postgres, postgres_url, relay):
+    path = relay(postgres_url)
+    path.black_hole()
+    urls = {"silent": path.route(postgres_url)}
+    async with PoolGroup(
+        lambda tenant: urls.get(tenant, postgres_url), max_total=1, connect_timeout=None
+    ) as group:
+        silent = asyncio.create_task(group["silent"].fetchval("select 1"))
+        await eventually(lambda: group.stats().connecting)
+        assert await group["a"].fetchval("select 1") == 1
+        path.restore()
+        assert await silent == 1
+        postgres.terminate_backends(postgres_url)
+        assert [await group[tenant].fetchval("select 1") for tenant in ("silent", "a")] == [1, 1]
+    await eventually(lambda: not postgres.backends(postgres_url))
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+async def test_sqlite_tenants_keep_their_data(tmp_path, in_memory):
+    def url_for(tenant):
+        return "sqlite:///:memory:" if in_memory else f"sqlite:///{tmp_path}/{tenant}.db"
+
+    async with PoolGroup(url_for, max_total=2) as group:
+        await asyncio.gather(*(group[n].execute(f"create table t as select {n}") for n in range(6)))
+        await eventually(lambda: len(list(group)) == (6 if in_memory else 2))
+        assert [await group[n].fetchval("select * from t") for n in range(6)] == list(range(6))
+
+
+async def test_a_pool_can_be_taken_in_any_thread_but_used_on_one_loop(tmp_path):
+    async with PoolGroup(lambda _: f"sqlite:///{tmp_path}/a.db") as group:
+        pools = await asyncio.gather(*(asyncio.to_thread(group.__getitem__, 1) for _ in range(4)))
+        assert all(pool is group[1] for pool in pools)
+        with pytest.raises(PoolError, match="another event loop"):
+            await asyncio.to_thread(asyncio.run, group[1].fetchval("select 1"))
+        assert await group[1].fetchval("select 1") == 1
+
+
+def test_a_forked_child_has_a_budget_of_its_own(postgres_url):
+    program = """
+        import asyncio, os, sys
+        import asyncpool
+
+        group = asyncpool.PoolGroup(lambda _: sys.argv[1], max_total=1)
+        PID = "select pg_backend_pid()"
+
+        async def before():
+            await group.open()
+            asleep = group["asleep"]
+            await asleep.fetchval(PID)
+            conn = await group["a"].acquire()
+            return asleep, group["a"], conn, await conn.fetchval(PID)
+
+        async def child():
+            pools = (asleep, awake, group["new"])
+            assert pid not in await asyncio.gather(*(pool.fetchval(PID) for pool in pools))
+            assert (group.stats().size, group.stats().requests) == (1, 5)
+            await group.close()
+
+        async def after():
+            assert await conn.fetchval(PID) == pid
+            await awake.release(conn)
+
+        with asyncio.Runner() as runner:  # the group is left open
+            asleep, awake, conn, pid = runner.run(before())
+            if os.fork() == 0:
+                asyncio.run(child())
+                os._exit(0)
+            assert os.wait()[1] == 0
+            runner.run(after())
+    """
+    command = [sys.executable, "-W", "error", "-c", textwrap.dedent(program), postgres_url]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
