@@ -1,8 +1,11 @@
 """What every network driver needs of its socket."""
 
+import asyncio
+import contextlib
 import select
 import socket
 import sys
+from collections.abc import AsyncIterator
 from typing import Protocol
 
 
@@ -45,6 +48,21 @@ def enable_keepalive(
     ):
         if value and hasattr(socket, name):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+@contextlib.asynccontextmanager
+async def wait_for_hang_up(fileno: int) -> AsyncIterator[None]:
+    """After a block that closes a socket, wait until the peer has closed its end too.
+
+    PostgreSQL does that last, so by then the connection no longer counts against its limits.
+    """
+    with socket.socket(fileno=socket.dup(fileno)) as sock:
+        yield
+        with contextlib.suppress(OSError):
+            sock.setblocking(False)
+            sock.shutdown(socket.SHUT_WR)
+            while await asyncio.get_running_loop().sock_recv(sock, 65536):
+                pass
 
 
 def has_input(fileno: int) -> bool:

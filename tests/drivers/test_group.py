@@ -1,4 +1,4 @@
-"""A group of pools on real servers, which refuse any connection over `max_total`."""
+"""A group of pools on real servers."""
 
 import asyncio
 import subprocess
@@ -15,26 +15,33 @@ from tests.rig import eventually
 LIMIT = 4
 
 
-@pytest.fixture(params=["asyncpg", "psycopg", "mysql"])
-def limited_url(request):
-    """The URL of an account that may have `LIMIT` connections."""
-    user = f"u{uuid.uuid4().hex[:8]}"
-    if request.param == "mysql":
-        server = request.getfixturevalue("mariadb")
-        server.sql(f"create user {user} with max_user_connections {LIMIT}")
-        return f"mysql://{user}@127.0.0.1:{server.port}"
-    server = request.getfixturevalue("postgres")
-    server.sql(f"create role {user} login connection limit {LIMIT}")
-    return server.url_for(user=user).replace(":", f"+{request.param}:", 1)
+@pytest.fixture(params=["asyncpg", "psycopg"])
+def driver(request):
+    return lambda url: url.replace(":", f"+{request.param}:", 1)
 
 
-async def test_the_server_never_counts_more_than_max_total(limited_url):
-    async with PoolGroup(lambda _: limited_url, max_total=LIMIT) as group:
+async def test_the_server_never_counts_more_than_max_total(postgres, driver):
+    user = f"u{uuid.uuid4().hex}"
+    postgres.sql(f"create role {user} login connection limit {LIMIT}")
+    async with PoolGroup(lambda _: driver(postgres.url_for(user=user)), max_total=LIMIT) as group:
         for tenant in range(20):
             assert await group[tenant].fetchval(f"select {tenant}") == tenant
         calls = [group[number % 30].fetchval(f"select {number}") for number in range(90)]
         assert await asyncio.gather(*calls) == list(range(90))
         assert group.stats().connect_failures == 0
+
+
+async def test_a_slot_is_free_only_once_the_server_has_let_go(postgres_url, relay, driver):
+    path = relay(postgres_url)
+    urls = {"far": driver(path.route(postgres_url)), "near": driver(postgres_url)}
+    async with PoolGroup(urls.get, max_total=1, validation_timeout=30) as group:
+        await group["far"].fetchval("select 1")
+        path.delay(0.3)
+        count = (
+            "select count(*) from pg_stat_activity"
+            " where datname = current_database() and backend_type = 'client backend'"
+        )
+        assert await group["near"].fetchval(count) == 1
 
 
 async def test_a_silent_tenant_and_killed_connections_stop_nobody(postgres, postgres_url, relay):

@@ -115,6 +115,14 @@ async def test_several_pools_are_told_apart_by_name(exporter):
         assert exporter.leases() == {"orders": 4, odd: 1}
 
 
+async def test_a_group_is_one_label_however_many_tenants_it_has(exporter):
+    async with asyncpool.PoolGroup(lambda _: Connector(), max_total=3, name="tenants") as group:
+        exporter.instrument(group)
+        for tenant in range(50):
+            await borrow(group[tenant])
+        assert (exporter.max_sizes(), exporter.leases()) == ({"tenants": 3}, {"tenants": 50})
+
+
 async def test_instrumenting_twice_counts_once_and_can_be_undone(exporter):
     async with new_pool("orders") as pool:
         first = exporter.instrument(pool)

@@ -22,7 +22,7 @@ from asyncpool.drivers.psycopg.connect import ConnectionFactory
 from asyncpool.drivers.psycopg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.psycopg.session import PooledConnection, Session
 from asyncpool.drivers.psycopg.waiter import ABORTED, BROKEN, IDLE, IN_TRANSACTION
-from asyncpool.drivers.sockets import has_hung_up, has_input
+from asyncpool.drivers.sockets import has_hung_up, has_input, wait_for_hang_up
 
 Connection = psycopg.AsyncConnection[TupleRow]
 
@@ -93,7 +93,8 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
     async def close(self, conn: Connection) -> None:
         try:
             await self._session(conn).conn.stop_statement()  # or the server would run on with it
-            await conn.close()
+            async with contextlib.nullcontext() if conn.closed else wait_for_hang_up(conn.fileno()):
+                await conn.close()
         finally:
             self.abort(conn)
 
