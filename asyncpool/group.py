@@ -253,9 +253,6 @@ class _Member(Pool[Any]):
             if group._awake.pop(share, None) is not None:
                 group._totals.add(share.engine.state.counters)
 
-    def is_first(self) -> bool:
-        return next(iter(self._group._awake.values()), self) is self
-
 
 def _after_fork() -> None:
     for group in _groups:

@@ -85,6 +85,9 @@ class Budget:
         retries += sum(share.has_hung for share in self._promised)
         return retries < max(1, self.max_total // 4)
 
+    def is_first_holder(self, share: Share) -> bool:
+        return next(iter(self._holders), share) is share
+
     def update(self, share: Share) -> None:
         """Take note of what `share` now holds and wants."""
         held, closing = len(share.bag.entries), len(share.bag.closing)

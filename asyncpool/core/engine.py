@@ -47,10 +47,10 @@ class Engine:
         self.lifecycle = Lifecycle(state, lambda error: self.admission.count_bad_connection(error))
         self.filler = Filler(state, self.lifecycle)
         self.housekeeper = Housekeeper(state, self.lifecycle)
-        self._watchdog = Watchdog(state, self.lifecycle)
+        self.watchdog = Watchdog(state, self.lifecycle)
         self.admission: Admission = Admission(state, self.filler, self.housekeeper, self.explainer)
         self.lender = Lender(
-            state, self.lifecycle, self.filler, self.admission, self._watchdog, self.require_open
+            state, self.lifecycle, self.filler, self.admission, self.watchdog, self.require_open
         )
 
         self.started = False
@@ -74,15 +74,15 @@ class Engine:
             self.state.share.start()
         self.started = True
         self._shutdown_hook = ShutdownHook(self._close_with_loop)
-        self.state.connector.on_disconnect = self._watchdog.tick_soon
-        self._watchdog.tick()
+        self.state.connector.on_disconnect = self.watchdog.tick_soon
+        self.watchdog.tick()
         self._apply_changes()
 
     def sleep(self) -> None:
         """With no connection and no waiter: leave nothing on the loop, until the next use."""
         state = self.state
         self.started, self.lender.thread = False, None
-        self._watchdog.stop()
+        self.watchdog.stop()
         for part in (self.filler, self.housekeeper, self._bag.handoff):
             part.timer.cancel()
         if state.lock_queue is not None:
@@ -240,7 +240,7 @@ class Engine:
             return
         state.stopping, self.lender.thread = True, None
         self._rebalance_soon()
-        for part in (self.filler, self.housekeeper, self._watchdog):
+        for part in (self.filler, self.housekeeper, self.watchdog):
             part.timer.close()
         self._bag.handoff.close(lambda _: self._closed_error())
         if state.lock_queue is not None:

@@ -81,6 +81,8 @@ class Lender:
 
     def leave_queue(self, lease: Lease[Any]) -> None:
         self._bag.handoff.leave(lease)
+        if self._state.share is not None:
+            self._watchdog.tick_soon()  # it stops while the pool only waits for a slot
 
     def require_open(self) -> None:
         self._require_open()

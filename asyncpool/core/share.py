@@ -29,9 +29,6 @@ class Member(Protocol):
     def on_stop(self, share: Share) -> None:
         """Its engine has gone to sleep, or has closed."""
 
-    def is_first(self) -> bool:
-        """Whether no other pool of the group has been awake for longer."""
-
 
 class Share:
     """Stands between a pool's filler and the budget, which starts each connect."""
@@ -70,6 +67,12 @@ class Share:
         """Whether it would connect now, but for the budget."""
         return self.place != NEVER or self.promised > 0
 
+    @property
+    def needs_ticks(self) -> bool:
+        """Thousands of pools may be waiting for their first slot, and that must cost nothing."""
+        only_waits = self.is_held_back and self.bag.waiters and not self.bag.entries
+        return self.engine.started and not (only_waits and not self._filler.failures)
+
     def is_wanted(self) -> bool:
         """Whether some pool of the group still waits for a slot."""
         self.budget.update(self)
@@ -98,6 +101,7 @@ class Share:
 
     def connect(self) -> None:
         self._rejected_at = -NEVER
+        self.engine.watchdog.tick_soon()
         self._filler.start_connect(self._state.clock.now())
 
     def ask(self, rejected: int) -> None:

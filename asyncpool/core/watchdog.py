@@ -28,6 +28,9 @@ class Watchdog:
         state = self._state
         if state.stopping:  # in a forked child, the parent's timer may still be set
             return
+        if state.share is not None and not state.share.needs_ticks:
+            self.stop()
+            return
         now = state.clock.now()
         late = now - self._tick_due
         self._tick_due = now + _TICK
@@ -52,7 +55,7 @@ class Watchdog:
     def _is_reporter(self) -> bool:
         """All the pools of a group see the same stalls and jumps, so only one reports them."""
         share = self._state.share
-        return share is None or share.member.is_first()
+        return share is None or share.budget.is_first_holder(share)
 
     def tick_soon(self) -> None:
         if not self._state.stopping:

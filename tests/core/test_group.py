@@ -285,6 +285,20 @@ async def test_unused_pools_leave_nothing_behind():
 
 
 @virtual
+async def test_tenants_that_only_wait_cost_no_ticks_and_go_when_they_give_up():
+    async with group_of(1) as (group, _):
+        holder = await started(hold(group["a"]))
+        waiters = [spawn(use(group[tenant])) for tenant in range(20)]
+        await asyncio.sleep(1)
+        assert sum(timer.when() < now() + 5 for timer in asyncio.get_running_loop().timers()) == 2
+        cancel(waiters[:10])
+        await asyncio.gather(*waiters, return_exceptions=True)
+        await asyncio.sleep(0.01)
+        assert list(group) == ["a"]
+        holder.cancel()
+
+
+@virtual
 async def test_a_pool_or_lease_that_was_kept_still_works_under_the_budget():
     async with group_of(1, idle_timeout=1) as (group, server):
         pool, lease = group["a"], group["b"].acquire()
@@ -459,3 +473,5 @@ async def test_random_histories(seed):
         assert not stuck and all(task.cancelled() or not task.exception() for task in done)
         pools = [group[f"new{number}"] for number in range(max_total)]
         assert await timed(asyncio.gather(*(hold(pool, 20) for pool in pools))) < 25
+        await asyncio.sleep(3)
+        assert len(list(group)) <= max_total
