@@ -102,8 +102,8 @@ class PoolGroup:
         loop = self._budget.loop
         if self._is_closed or (loop is not None and loop.is_closed()):
             await self.close()
-            if not self._is_open:
-                self._budget = Budget(self._config.name, self.max_total)
+        if not self._is_open:
+            self._budget = Budget(self._config.name, self.max_total)
         self._budget.require_own_loop()
         self._is_open, self._is_closed = True, False
         return self
