@@ -24,7 +24,7 @@ class Job:
 
     __slots__ = (
         *("_clock", "_what", "_limit", "_done", "_if_cancelled"),
-        *("task", "_timer", "_slices_left"),
+        *("_task", "_timer", "_slices_left"),
     )
 
     def __init__(
@@ -46,10 +46,10 @@ class Job:
         self._slices_left = _SLICES
         # Not create_task: an eager factory would start the work in the middle of bookkeeping.
         context = Context()
-        self.task = asyncio.Task(work, loop=clock.loop, name=f"asyncpool {what}", context=context)
-        tasks.add(self.task)
-        self.task.add_done_callback(tasks.discard, context=context)
-        self.task.add_done_callback(self._finished, context=context)
+        self._task = asyncio.Task(work, loop=clock.loop, name=f"asyncpool {what}", context=context)
+        tasks.add(self._task)
+        self._task.add_done_callback(tasks.discard, context=context)
+        self._task.add_done_callback(self._finished, context=context)
         self._next_slice()
 
     def cancel(self) -> None:
@@ -62,11 +62,11 @@ class Job:
         self._done = None
         if self._timer is not None:
             self._timer.cancel()
-        if self.task.cancel():
+        if self._task.cancel():
             self._timer = self._clock.call_later(_CANCEL_AGAIN_AFTER, self._stop)
 
     def _next_slice(self) -> None:
-        if self._limit is None or self.task.done():
+        if self._limit is None or self._task.done():
             return
         if self._slices_left:
             self._slices_left -= 1

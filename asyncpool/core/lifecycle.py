@@ -166,8 +166,8 @@ class Lifecycle:
     def _free_unconnected(self, entry: Entry, *, at_once: bool) -> None:
         """A group gives the slot to another pool only once a cancelled connect has hung up."""
         state = self._state
-        cancelled = () if at_once else state.tasks - {job.task for job in state.jobs.values()}
-        if cancelled:
+        cancelled = [task for task in state.tasks if task.cancelling()]
+        if cancelled and not at_once:
             work = asyncio.wait(cancelled, timeout=state.config.cleanup_timeout)
             state.start_job(entry, "close", work, None, self._closed)
         else:
