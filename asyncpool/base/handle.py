@@ -16,6 +16,7 @@ Target = TypeVar("Target")
 Result = TypeVar("Result")
 
 _PLAIN_VALUES = (str, bytes, int, float, type(None))
+_PLAIN_RESULTS = frozenset((*_PLAIN_VALUES, list, tuple))
 _ASYNC_SPECIALS = ("__aenter__", "__aexit__", "__anext__")
 _SYNC_SPECIALS = (
     *("__enter__", "__exit__", "__aiter__", "__iter__", "__next__", "__call__", "__bool__"),
@@ -202,7 +203,8 @@ class Proxies(dict[type, "type[Dependent[Any]] | None"]):
 # Methods are looked up at each call, so that instrumentation patched in later is seen.
 def _forward_coroutine(name: str) -> Callable[..., Any]:
     async def method(self: Proxy[Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._guard(await self._lease.track(getattr(self._peek(), name)(*args, **kwargs)))
+        result = await self._lease.track(getattr(self._peek(), name)(*args, **kwargs))
+        return result if type(result) in _PLAIN_RESULTS else self._guard(result)
 
     return method
 

@@ -190,7 +190,10 @@ class Lease(Generic[Conn]):
     def _has_open_transaction(self) -> bool:
         if self.conn is None:
             return self.revoked_for is not None and self._lost_transaction
-        return self._lender.in_transaction(self.conn)
+        try:
+            return self._lender.in_transaction(self.conn)
+        except Exception:
+            return True
 
     async def _end_with_audit(self) -> None:
         if self.revoked_for is not None:

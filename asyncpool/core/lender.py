@@ -19,7 +19,7 @@ from asyncpool.core.cleanup import Cleaner, Cleanup
 from asyncpool.core.diagnosis import holder_of
 from asyncpool.core.filler import Filler
 from asyncpool.core.lifecycle import Lifecycle
-from asyncpool.core.state import State, ask
+from asyncpool.core.state import State
 from asyncpool.core.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -46,7 +46,8 @@ class Lender:
         self._admission = admission
         self._watchdog = watchdog
         self._cleaner = Cleaner(state, lifecycle)
-        self._require_open = require_open
+        self.require_open = require_open
+        self.in_transaction = state.connector.in_transaction
         # Summaries of the pool's state, so that the usual acquire and release test one thing each.
         self.thread: int | None = None  # the loop's, while the pool is open
         self.has_acquire_work = self._has_release_work = False
@@ -68,7 +69,7 @@ class Lender:
         # Together these show that the pool is open on this loop, for less than asking would cost.
         task = current_task(self._clock.loop) if get_ident() == self.thread else None
         if task is None or time.time() - now > self._watchdog.skew_limit:
-            self._require_open()
+            self.require_open()
             self._watchdog.check_clock()
             task, now = current_task(), self._clock.now()
         lease.task = task
@@ -83,9 +84,6 @@ class Lender:
         self._bag.handoff.leave(lease)
         if self._state.share is not None:
             self._watchdog.tick_soon()  # it stops while the pool only waits for a slot
-
-    def require_open(self) -> None:
-        self._require_open()
 
     def report_acquire(self, lease: Lease[Any]) -> Hook | None:
         """Do the work that only some pools have at each acquire. Returns the `setup` hook."""
@@ -143,9 +141,6 @@ class Lender:
             message = "the connection borrowed at %s was no leak: it came back after %.1fs"
             events.log(logging.WARNING, message, lease.borrowed_at, held)
         events.emit("on_release", held)
-
-    def in_transaction(self, conn: object) -> bool:
-        return ask(self._state.connector.in_transaction, conn)
 
     def report_error(self, entry: Entry, error: BaseException) -> None:
         self._lifecycle.report_error(entry, error)

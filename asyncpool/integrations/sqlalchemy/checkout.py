@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from types import FrameType
@@ -75,9 +76,9 @@ class LeasingDialect(DefaultDialect):
         self.starting: dict[object, Checkout] = {}
         self.has_terminate = True  # whatever the driver's own connections can do
 
+    @abstractmethod
     def wrap(self, lease: Lease[Any], handle: Any) -> Checkout:
         """Make a DBAPI connection of a borrowed one."""
-        raise NotImplementedError
 
     def create_connect_args(self, url: sqlalchemy.URL) -> tuple[list[Any], dict[str, Any]]:
         return [], {}
