@@ -28,6 +28,10 @@ class Fault(Enum):
     FAILOVER = auto()  # the server is no longer the right one: replace them all
 
 
+def _do_nothing() -> None:
+    """Stands in for a callback until a pool has set it."""
+
+
 class Connector(ABC, Generic[Conn]):
     """Makes and looks after one kind of connection. Only `connect` and `close` are required.
 
@@ -47,7 +51,7 @@ class Connector(ABC, Generic[Conn]):
     #: Whether `pool_closed` loses data, as in memory. A `PoolGroup` never forgets such a pool.
     holds_data = False
     #: Set by the pool. Call it when a connection closes, to have `is_closed` asked at once.
-    on_disconnect: Callable[[], None] = staticmethod(lambda: None)
+    on_disconnect: Callable[[], None] = staticmethod(_do_nothing)
 
     @abstractmethod
     async def connect(self) -> Conn:
