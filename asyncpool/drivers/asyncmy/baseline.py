@@ -24,7 +24,7 @@ _NAME = re.compile(r"@?\w+(\.\w+)?", re.A)
 _NUMBER = re.compile(r"-?\d+(\.\d+)?", re.A)
 _FLOATS = (FIELD_TYPE.FLOAT, FIELD_TYPE.DOUBLE)
 _NUMBERS = (FIELD_TYPE.TINY, FIELD_TYPE.LONG, FIELD_TYPE.LONGLONG, FIELD_TYPE.NEWDECIMAL)
-_GLOBAL_VARIABLE = 1238
+_WRONG_KIND_OF_VARIABLE, _READ_ONLY_IN_SESSION = 1238, 1621
 # asyncmy has one encoding for both directions.
 _CHARSETS = ("character_set_client", "character_set_results")
 # asyncmy encodes and escapes by these, so they are set at every reset, whatever the server's are.
@@ -160,7 +160,8 @@ async def find_baseline(
     while private.take_replies(conn, 1) is None:
         await private.wait_for_input(conn)
     bare = await read_variables(conn, wanted)
-    variables = {name: value for name, value in wanted.items() if value != bare[name]}
+    lost = {n: value for n, value in wanted.items() if value != bare[n] and n not in pinned}
+    variables = {n: value for n, value in lost.items() if await _is_settable(conn, n, value)}
     variables |= {name: wanted[name] for name in pinned}
 
     def command(text: str, kind: int = COMMAND.COM_QUERY) -> bytes:
@@ -190,12 +191,25 @@ async def _read_session_variables(conn: Connection, names: list[str]) -> dict[st
     try:
         return await read_variables(conn, names)
     except Error as error:
-        if error.args[0] != _GLOBAL_VARIABLE:
+        if error.args[0] != _WRONG_KIND_OF_VARIABLE:
             raise
     if len(names) == 1:
         return {}
     first = await _read_session_variables(conn, names[: len(names) // 2])
     return first | await _read_session_variables(conn, names[len(names) // 2 :])
+
+
+async def _is_settable(conn: Connection, name: str, value: str) -> bool:
+    """The server gives some read-only variables a value per session, such as an account's limit."""
+    if not name.startswith("@@"):
+        return True
+    try:
+        await conn.query(set_statement({name: value}))
+    except Error as error:
+        if error.args[0] in (_WRONG_KIND_OF_VARIABLE, _READ_ONLY_IN_SESSION):
+            return False
+        raise
+    return True
 
 
 async def _user_variables(conn: Connection, sql_sent: list[str], is_opaque: bool) -> list[str]:

@@ -241,3 +241,25 @@ async def test_a_row_limit_in_init_does_not_hide_the_rest(open_pool):
     pool = await open_pool(init=running("set sql_select_limit = 1, time_zone = '+03:00'"))
     for _ in range(2):
         assert await pool.fetch("select @@time_zone union select 'cut'") == [("+03:00",)]
+
+
+@pytest.mark.parametrize("has_database", [True, False])
+async def test_an_account_with_a_connection_limit(open_pool, mariadb, mariadb_url, has_database):
+    mariadb.sql("create user if not exists limited with max_user_connections 4")
+    mariadb.sql("grant all on * to limited", database=mariadb_url)
+    url = mariadb.url_for(mariadb_url if has_database else "", "limited")
+    pool = await open_pool(url, connect_args={"init_command": "set time_zone = '+09:00'"})
+    for _ in range(2):
+        assert await pool.fetchval("select @@time_zone") == "+09:00"
+    assert pool.stats().connects == 1
+
+
+async def test_a_read_only_variable_that_changes_during_a_connect(open_pool, mariadb):
+    async def init(conn):
+        mariadb.sql("set global max_allowed_packet = @@global.max_allowed_packet + 1024")
+
+    try:
+        pool = await open_pool(init=init)
+        assert await pool.fetchval("select 1") == 1
+    finally:
+        mariadb.sql("set global max_allowed_packet = default")
