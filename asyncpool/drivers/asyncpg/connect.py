@@ -82,6 +82,12 @@ _SETTING_FAMILIES = (
     r"\w+(\.[\w$]+)+|(jit|geqo)(_\w+)?"
     r"|(debug|enable|log|(max_|min_)?parallel|trace|track|vacuum|wal)_\w+"
 )
+_TARGET_CONDITIONS = {
+    "primary": "NOT pg_catalog.pg_is_in_recovery()",
+    "standby": "pg_catalog.pg_is_in_recovery()",
+    "read-write": "pg_catalog.current_setting('transaction_read_only') = 'off'",
+    "read-only": "pg_catalog.current_setting('transaction_read_only') = 'on'",
+}
 
 
 class ConnectionFactory:
@@ -121,7 +127,7 @@ class ConnectionFactory:
         if self._connect is not None and not self._keywords:
             # The function finds the server itself, and PGHOST must not overrule it.
             given = {k: v for k, v in arguments.items() if v is not None and k != "timeout"}
-            return await self._open({}, given)
+            return await self._open({}, given, "any")
         keywords, rest = self._merge(arguments)
         keywords = with_defaults(keywords)
         timeout = rest.pop("timeout", timeout)
@@ -152,13 +158,14 @@ class ConnectionFactory:
         place = {
             "host": server.host or server.address,
             "port": (server.port != 5432 or "port" in keywords) and server.port,
-            "target_session_attrs": "target_session_attrs" in keywords and server.target,
+            "target_session_attrs": "target_session_attrs" in keywords and "any",  # checked below
             "loop": (self._connect is None or server.address) and _Loop(server.address),
         }
-        return await self._open(keywords, arguments | {k: v for k, v in place.items() if v})
+        arguments = arguments | {name: value for name, value in place.items() if value}
+        return await self._open(keywords, arguments, server.target)
 
     async def _open(
-        self, keywords: Mapping[str, str], arguments: dict[str, Any]
+        self, keywords: Mapping[str, str], arguments: dict[str, Any], target: str
     ) -> PlainConnection:
         connect: Callable[..., Awaitable[PlainConnection]] = self._connect or asyncpg.connect
         conn = await connect(**arguments, timeout=None)
@@ -166,6 +173,7 @@ class ConnectionFactory:
             _, transport = private.parts(cast(private.Connection, conn))
             if sock := transport.get_extra_info("socket"):
                 keep_alive(sock, keywords)
+            await _check_target(conn, target)
         except BaseException:
             conn.terminate()
             raise
@@ -200,9 +208,23 @@ class _Loop:
         if transport.is_closing():
             raise ConnectionResetError(f"{host} closed the connection")
         protocol = factory()
+        private.ignore_late_tls_answer(protocol)
         transport.set_protocol(protocol)
         protocol.connection_made(transport)
         return transport, protocol
+
+
+async def _check_target(conn: PlainConnection, target: str) -> None:
+    """asyncpg's own check takes a read-only server for writable before PostgreSQL 14."""
+    if target == "any":
+        return
+    if target not in _TARGET_CONDITIONS:  # connect_args are not checked before
+        raise ConfigError(f"target_session_attrs cannot be {target!r}.")
+    # execute() prepares no statement.
+    if await conn.execute(f"SELECT 1 WHERE {_TARGET_CONDITIONS[target]}") != "SELECT 1":
+        raise asyncpg.TargetServerAttributeNotMatched(
+            f"the server does not match the target attribute requirement {target!r}"
+        )
 
 
 def _parse(url: object) -> ConnectionString:

@@ -247,6 +247,13 @@ def adopt(conn: PlainConnection) -> Connection:
     return cast(Connection, conn)
 
 
+def ignore_late_tls_answer(upgrade: Any) -> None:
+    """Before 0.32, asyncpg logs an error if the server answers a TLS request that was cancelled."""
+    if (answer := getattr(upgrade, "on_data", None)) is not None:  # else it is another protocol
+        receive = upgrade.data_received
+        upgrade.data_received = lambda data: answer.done() or receive(data)
+
+
 def plain_execute(conn: Connection) -> object:
     """asyncpg's `_execute`, unless a subclass or a tracing library has added to its layers."""
     homes = (vars(asyncpg.connection), globals())

@@ -180,3 +180,30 @@ async def test_cancelling_at_any_step_leaks_nothing(primary, monkeypatch, repeat
     assert still_open == [connecting.result()]
     for conn in (*still_open, *spares.values()):
         await conn.close()
+
+
+async def test_a_primary_that_is_read_only_by_default(client, primary, secure, one_at_a_time):
+    primary.create_role("reader")
+    secure.create_role("reader")
+    secure.sql("alter role reader set default_transaction_read_only = on")
+    for target, wrong, right in ("read-write", secure, primary), ("read-only", primary, secure):
+        url = url_of(wrong, right, target=target, user="reader")
+        assert await client.ask(url, PORT) == right.port
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_an_answer_to_a_cancelled_tls_request_logs_nothing(ask, loop_errors, turns):
+    accepted = asyncio.Queue()
+    server = await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0)
+    async with server:
+        url = f"postgresql://app@127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        connecting = asyncio.create_task(ask(url, PORT))
+        reader, writer = await accepted.get()
+        await reader.readexactly(8)
+        connecting.cancel()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        writer.write(b"N")
+        await asyncio.wait([connecting])
+        writer.close()
+    assert loop_errors == []
