@@ -5,6 +5,7 @@ from asyncpool.base.connector import Connector, Fault, SqlConnector
 from asyncpool.base.errors import (
     ConfigError,
     ConnectionReleased,
+    LockLost,
     PoolClosed,
     PoolDeadlock,
     PoolError,
@@ -18,6 +19,7 @@ from asyncpool.core.lease import Lease
 from asyncpool.factory import create_pool, from_env
 from asyncpool.group import PoolGroup
 from asyncpool.pool import Pool
+from asyncpool.sql.listen import Notification
 from asyncpool.sql.transaction import Transaction
 
 __all__ = [
@@ -31,6 +33,8 @@ __all__ = [
     "Holder",
     "Lease",
     "Listener",
+    "LockLost",
+    "Notification",
     "Options",
     "Pool",
     "PoolClosed",

@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Mapping,
+)
+from contextlib import AbstractAsyncContextManager
 from sys import _getframe
 from types import FrameType
 from typing import Any, Generic, Self, Unpack
@@ -20,9 +30,13 @@ from asyncpool.base.stats import CloseReason, Counters, Health, Holder, PoolStat
 from asyncpool.core.diagnosis import holders_of
 from asyncpool.core.engine import Engine
 from asyncpool.core.health import check_health
-from asyncpool.core.lease import Lease
+from asyncpool.core.lease import Lease, Result
 from asyncpool.core.state import State, snapshot
-from asyncpool.sql.transaction import Transaction, report_commit
+from asyncpool.sql.join import JoiningTransaction
+from asyncpool.sql.listen import Channels, Notification
+from asyncpool.sql.lock import Locks
+from asyncpool.sql.retry import TransactionOptions, run_with_retries
+from asyncpool.sql.transaction import OpenTransactions, Transaction, report_commit
 from asyncpool.sql.write_queue import WriteQueue
 
 _new_lease = Lease.new
@@ -31,16 +45,19 @@ _new_lease = Lease.new
 class Pool(Generic[Conn]):
     """A pool of connections for one event loop. Make one with `create_pool`."""
 
-    # These three are replaced together, each time the pool is opened again.
+    # These are replaced together, each time the pool is opened again.
     _engine: Engine
     _state: State
     _write_queue: WriteQueue | None
+    _channels: Channels
+    _locks: Locks
 
     def __init__(self, connector: Connector[Conn], **options: Unpack[Options]) -> None:
         config = build_config({**connector.pool_options, **options})
         connector.configure(config)
         self._install(Engine(config, connector, Counters(), Events(config.name)))
         self._openers = 0
+        self._transactions: OpenTransactions = {}
         _pools.add(self)
 
     @property
@@ -141,18 +158,37 @@ class Pool(Generic[Conn]):
     def transaction(
         self,
         *,
-        readonly: bool = False,
+        readonly: bool | None = None,
         isolation: str | None = None,
+        deferrable: bool | None = None,
         settings: Mapping[str, Any] | None = None,
+        join: bool = False,
         timeout: Seconds = POOL_DEFAULT,
         label: object = None,
     ) -> Transaction[Conn]:
         """Borrow a connection inside a transaction, which commits if the block ends normally.
 
         `settings` hold for this transaction alone. `timeout` and `label` are as in `acquire`.
+        With `join`, the block is a savepoint in the current task's transaction, if it has one.
         """
         lease = self.new_lease(timeout, label, _getframe(1), writes=not readonly)
-        return Transaction(lease, self._sql_connector(), readonly, isolation, settings)
+        kind, connector = JoiningTransaction if join else Transaction, self._sql_connector()
+        return kind(lease, connector, self._transactions, readonly, isolation, deferrable, settings)
+
+    def run_transaction(
+        self,
+        work: Callable[[Conn], Awaitable[Result]],
+        *,
+        retry_for: Seconds = POOL_DEFAULT,
+        **options: Unpack[TransactionOptions],
+    ) -> Coroutine[Any, Any, Result]:
+        """Await `work(conn)` in a `transaction(**options)`, and return its result.
+
+        It is repeated after a serialization failure, a deadlock, or a connection that was lost
+        before COMMIT was sent, for `retry_for` seconds: by default 10, or `timeout` if less.
+        """
+        new_transaction = functools.partial(self.transaction, **options)
+        return run_with_retries(new_transaction, work, retry_for, _getframe(1))
 
     async def execute(self, sql: str, *args: Any) -> Any:
         """Run and commit one statement. Returns the driver's status or row count."""
@@ -177,6 +213,23 @@ class Pool(Generic[Conn]):
     async def fetchval(self, sql: str, *args: Any) -> Any:
         """Run and commit one statement, and return the first column of its first row or None."""
         return await self._run(self._sql_connector().fetchval, sql, args)
+
+    def listen(
+        self, *channels: str, buffer: int = 1000
+    ) -> AbstractAsyncContextManager[AsyncIterator[Notification]]:
+        """Receive PostgreSQL's notifications on `channels` until the block ends.
+
+        A payload of None follows a reconnect, or stands for those that did not fit in `buffer`.
+        """
+        return self._channels.listen(channels, buffer, _getframe(1))
+
+    def lock(self, name: str, *, timeout: Seconds = None) -> AbstractAsyncContextManager[None]:
+        """Hold a lock for a block, against every task and process that uses this database.
+
+        Raises `TimeoutError` after `timeout`. If the lock is lost, the block is cancelled and
+        raises `LockLost`.
+        """
+        return self._locks.lock(name, timeout, _getframe(1))
 
     # Watching
 
@@ -284,13 +337,18 @@ class Pool(Generic[Conn]):
     async def served_by(self, connector: Connector[Any], config: Config) -> AsyncIterator[None]:
         """Lend another connector's connections until the block ends."""
         connector.configure(config)
-        own = self._engine, self._state, self._write_queue
+        own, dedicated = (
+            (self._engine, self._state, self._write_queue),
+            (self._channels, self._locks),
+        )
         self._install(Engine(config, connector, Counters(), self._state.events))
+        self._channels, self._locks = dedicated  # these need sessions of their own
         try:
             async with self:
                 yield
         finally:
             self._engine, self._state, self._write_queue = own
+            self._channels, self._locks = dedicated
 
     def _sql_connector(self) -> SqlConnector[Conn]:
         connector = self._state.connector
@@ -319,6 +377,7 @@ class Pool(Generic[Conn]):
         connector = engine.state.connector
         lock = connector.write_lock if isinstance(connector, SqlConnector) else None
         self._write_queue = None if lock is None else WriteQueue(engine, lock)
+        self._channels, self._locks = Channels(engine), Locks(engine)
 
     def _renew(self) -> None:
         old = self._state
@@ -332,6 +391,7 @@ class Pool(Generic[Conn]):
             # Finalizers would say goodbye on the parent's sockets, so none of it is ever freed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
             self._renew()
+            self._transactions = {}
             self._engine.starts_on_demand = inherited.is_open or inherited.outlived_loop
             inherited.disown("it belongs to the process that forked this one")
 

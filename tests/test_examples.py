@@ -14,18 +14,27 @@ from tests.rig import free_port
 EXAMPLES = ROOT / "examples"
 
 
-def run(*arguments, cwd):
+def run(*arguments, cwd, **variables):
     command = [sys.executable, "-W", "error", *arguments]
-    done = subprocess.run(command, cwd=cwd, env=environment(), capture_output=True, text=True)
+    env = environment() | variables
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     return done.stdout
 
 
-def run_pytest(cwd):
+def run_pytest(cwd, **variables):
     options = ("--disable-plugin-autoload", "-p", "asyncio", "-p", "no:cacheprovider")
     options += ("-o", "asyncio_default_fixture_loop_scope=function")
     return run(
-        "-m", "pytest", "-q", "--config-file=/dev/null", "--rootdir=.", *options, ".", cwd=cwd
+        "-m",
+        "pytest",
+        "-q",
+        "--config-file=/dev/null",
+        "--rootdir=.",
+        *options,
+        ".",
+        cwd=cwd,
+        **variables,
     )
 
 
@@ -35,6 +44,10 @@ def test_custom_connector():
 
 def test_the_orders_service_passes_its_own_tests():
     assert "2 passed" in run_pytest(EXAMPLES / "fastapi_orders")
+
+
+def test_the_jobs_service_passes_its_own_tests(postgres_url):
+    assert "3 passed" in run_pytest(EXAMPLES / "fastapi_jobs", DATABASE_URL=postgres_url)
 
 
 async def test_the_orders_service_on_uvicorn():

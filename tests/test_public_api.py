@@ -11,8 +11,9 @@ from tests.integrations.web.process import ROOT
 
 EXPORTS = {
     "asyncpool": """CloseReason Config ConfigError ConnectionReleased Connector Fault Health Holder
-        Lease Listener Options Pool PoolClosed PoolDeadlock PoolError PoolGroup PoolStats
-        PoolTimeout SqlConnector TooManyWaiters Transaction UncommittedWork create_pool from_env""",
+        Lease Listener LockLost Notification Options Pool PoolClosed PoolDeadlock PoolError
+        PoolGroup PoolStats PoolTimeout SqlConnector TooManyWaiters Transaction UncommittedWork
+        create_pool from_env""",
     "asyncpool.compat": "Pool PoolClosed create_pool",
     "asyncpool.compat.psycopg": "AsyncConnectionPool PoolClosed PoolTimeout TooManyRequests",
     "asyncpool.testing": "rollback",
@@ -61,7 +62,7 @@ def test_every_public_name_has_a_docstring(module):
 def test_no_driver_is_imported_until_it_is_used():
     program = """if True:
         import sys, asyncpool
-        drivers = {"asyncpg", "aiosqlite", "psycopg", "asyncmy"}
+        drivers = {"asyncpg", "aiosqlite", "psycopg", "asyncmy", "anyio"}
         print(*drivers & set(sys.modules))
         asyncpool.create_pool("sqlite://")
         print(*drivers & set(sys.modules))

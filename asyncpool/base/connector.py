@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from asyncpool.base.config import Config
-from asyncpool.base.errors import ConfigError, ConnectionReleased
+from asyncpool.base.errors import ConfigError, ConnectionReleased, PoolError
 from asyncpool.base.handle import Dependent, Handle, Proxies
 
 Conn = TypeVar("Conn")
 _Conn_contra = TypeVar("_Conn_contra", contravariant=True)
+
+_CLOSE_POLL = 0.05
 
 
 class Fault(Enum):
@@ -171,9 +173,23 @@ class SqlConnector(Connector[Conn]):
     ) -> None:
         """Start a transaction. `isolation` is spelled like "repeatable_read"."""
 
+    async def begin_deferrable(
+        self, conn: Conn, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
+    ) -> None:
+        """`begin`, for `deferrable=True`."""
+        raise ConfigError(f"{type(self).__name__} does not support deferrable")
+
     @abstractmethod
     async def commit(self, conn: Conn) -> None:
         """Commit, or raise `UncommittedWork` if the server has already given up on the work."""
+
+    def commits_sent(self, conn: Conn) -> int:
+        """A count that grows with each COMMIT. Work that has sent its own is never repeated."""
+        return 0
+
+    async def execute_in_transaction(self, conn: Conn, sql: str) -> None:
+        """Run a statement, such as SAVEPOINT, and leave the transaction open."""
+        raise PoolError(f"{type(self).__name__} has no savepoints, which join=True needs")
 
     @abstractmethod
     async def execute(self, conn: Conn, sql: str, args: Sequence[Any]) -> Any:
@@ -194,3 +210,46 @@ class SqlConnector(Connector[Conn]):
     @abstractmethod
     async def fetchval(self, conn: Conn, sql: str, args: Sequence[Any]) -> Any:
         """Return the first column of the first row, or None."""
+
+
+class LockConnector(SqlConnector[Conn]):
+    """A connector that also serves `Pool.lock`. The methods added here run in the pool's tasks."""
+
+    def require_own_session(self, feature: str, conn: Conn | None) -> None:
+        """Raise `ConfigError` if `conn`, or any connection, cannot keep a session to itself."""
+
+    async def heartbeat(self, conn: Conn) -> None:
+        """`ping`, for a connection that never writes and so must find a failover by itself."""
+        await self.ping(conn)
+
+    async def wait_until_closed(self, conn: Conn) -> None:
+        """Return or raise once an idle connection has closed. Cancelling this does no harm."""
+        while not self.is_closed(conn):
+            await asyncio.sleep(_CLOSE_POLL)
+
+    @abstractmethod
+    async def prepare_for_locks(
+        self, conn: Conn, timeout: float
+    ) -> Callable[[Conn], Awaitable[object]]:
+        """Set up a session that the pool gives up on after `timeout` seconds of silence.
+
+        Returns a function that, given another connection, has the server end this session.
+        """
+
+    @abstractmethod
+    async def try_lock(self, conn: Conn, key: int) -> bool:
+        """Take the session's lock for a signed 64-bit key, unless another session has it."""
+
+    @abstractmethod
+    async def unlock(self, conn: Conn, key: int) -> None:
+        """Give up the lock for `key`, if the session has it."""
+
+
+class ListenConnector(LockConnector[Conn]):
+    """A connector that also serves `Pool.listen`."""
+
+    @abstractmethod
+    async def listen(
+        self, conn: Conn, channel: str, deliver: Callable[[str, str], None]
+    ) -> Callable[[Conn], Awaitable[object]]:
+        """Have `deliver(channel, payload)` called. Returns the function that stops that."""

@@ -31,3 +31,7 @@ class UncommittedWork(PoolError):
 
 class ConfigError(PoolError, ValueError):
     """An option or a URL is not valid."""
+
+
+class LockLost(PoolError):
+    """The connection that held a `Pool.lock` was lost, so another holder may have the lock."""

@@ -67,6 +67,8 @@ class Explainer:
         )
         if state.connect_error is not None:
             text += f"\n  last connect error: {describe(state.connect_error)}"
+        if sum(lease.is_dedicated for lease in state.bag.lent.values()) >= state.config.max_size:
+            text += "\n  listen() and lock() have taken all of the pool; raise max_size"
         text += self._holders()
         if state.share is not None and state.share.is_held_back:
             text += state.share.budget.explain()

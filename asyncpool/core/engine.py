@@ -248,6 +248,8 @@ class Engine:
         self.lifecycle.retire_all(CloseReason.POOL_CLOSED)
         for entry in list(self._bag.checking):
             self.lifecycle.retire(entry, CloseReason.POOL_CLOSED)
+        for entry in [entry for entry, lease in self._bag.lent.items() if lease.is_dedicated]:
+            self.lifecycle.revoke(entry, CloseReason.POOL_CLOSED, "its pool was closed")
 
     def _close_all(self, *, abort: bool) -> None:
         for entry in list(self._bag.lent):

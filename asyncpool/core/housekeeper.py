@@ -63,7 +63,7 @@ class Housekeeper:
         state, config, bag = self._state, self._state.config, self._state.bag
         if self._is_due(state.expiry(entry), now):
             self._lifecycle.retire_when_free(entry, CloseReason.MAX_LIFETIME)
-        if entry in bag.lent:
+        if entry in bag.lent and not bag.lent[entry].is_dedicated:
             self._report_leak(bag.lent[entry], now)
         # These two are worked out for entries in any state, as each may soon be idle again.
         has_idled = self._is_due(after(entry.idle_since, config.idle_timeout), now)
@@ -95,7 +95,7 @@ class Housekeeper:
         overdue = [
             (entry, lease)
             for entry, lease in bag.lent.items()
-            if self._is_due(after(lease.since, limit), now)
+            if not lease.is_dedicated and self._is_due(after(lease.since, limit), now)
         ]
         self.has_overdue = bool(overdue)
         if bag.paused:

@@ -6,7 +6,7 @@ import asyncio
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from types import CodeType, FrameType, TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from asyncpool.base.connector import Conn
 from asyncpool.base.errors import ConnectionReleased, PoolError, UncommittedWork
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 # A lease that failed waits this long for its rollback. On a working network its locks are then
 # free when the block ends, even if the loop stops there; on a silent one the delay is short.
-_CLEANUP_WAIT = 0.2
+CLEANUP_WAIT = 0.2
 _ADVICE = (
     "Whatever outlives that block (a child task, a stream, a background job) must borrow its own "
     "with `async with pool.acquire()`"
@@ -35,8 +35,11 @@ class Lease(Generic[Conn]):
         *("_lender", "timeout", "label", "advice", "_code", "_offset", "is_scoped"),
         *("task", "asked_at", "since", "entry", "conn", "used", "in_flight", "is_reported"),
         *("_has_failed", "_cleanup", "revoked_for", "_lost_transaction", "_handle_watch"),
-        *("future", "deadline", "timer", "place"),
+        *("is_broken", "future", "deadline", "timer", "place"),
     )
+
+    #: Kept by the pool itself: it is never a leak or overdue, and `close` does not wait for it.
+    is_dedicated: ClassVar[bool] = False
 
     _lender: Lender
     timeout: float | None
@@ -55,6 +58,7 @@ class Lease(Generic[Conn]):
     in_flight: int
     is_reported: bool  # as a possible leak
     _has_failed: bool  # a call on the connection raised
+    is_broken: bool  # and showed that it is lost
     _cleanup: Cleanup | None  # set if it ended with calls in flight
     revoked_for: str | None  # why the pool took the connection, if it did
     _lost_transaction: bool  # set with `revoked_for`
@@ -79,7 +83,7 @@ class Lease(Generic[Conn]):
         lease.is_scoped = True
         lease.task = lease.asked_at = lease.entry = lease.conn = None
         lease._cleanup = lease.revoked_for = None
-        lease.used = lease.is_reported = lease._has_failed = False
+        lease.used = lease.is_reported = lease._has_failed = lease.is_broken = False
         lease.in_flight = 0
         return lease
 
@@ -98,6 +102,11 @@ class Lease(Generic[Conn]):
     def waited(self) -> float:
         """How long it took to get the connection."""
         return 0.0 if self.asked_at is None else self.since - self.asked_at
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the pool has replaced its connections since this one was made."""
+        return self.entry is not None and self._lender.is_outdated(self.entry)
 
     def time_left(self) -> float | None:
         """What remains of the acquire timeout, or None if there is no limit."""
@@ -146,7 +155,7 @@ class Lease(Generic[Conn]):
         elif kind is None and self.used and self._has_open_transaction():
             await self._end_with_audit()
         elif (cleanup := self.end()) is not None and (kind is not None or self._has_failed):
-            await cleanup.wait(_CLEANUP_WAIT)
+            await cleanup.wait(CLEANUP_WAIT)
 
     def release(self) -> Cleanup | None:
         """Give the connection back, and log any writes that this loses. It may be called twice."""
@@ -164,7 +173,7 @@ class Lease(Generic[Conn]):
         """`release`, with the short wait for the rollback that a block has after a failure."""
         cleanup = self.release()
         if cleanup is not None and (cleanup.lost_work or self._has_failed):
-            await cleanup.wait(_CLEANUP_WAIT)
+            await cleanup.wait(CLEANUP_WAIT)
 
     def close(self) -> None:
         """For handles: `release`, or stop a call that is running, as closing a connection does."""
@@ -240,6 +249,7 @@ class Lease(Generic[Conn]):
         entry = self._cleanup.entry if self._cleanup and self.in_flight else self.entry
         if entry is not None and entry.conn is not None:
             self._lender.report_error(entry, error)
+            self.is_broken |= entry.close_reason is CloseReason.BROKEN
 
     def evict(self, reason: CloseReason = CloseReason.EVICTED) -> None:
         """Have the connection closed, not lent again, when it comes back."""
@@ -251,6 +261,12 @@ class Lease(Generic[Conn]):
         """For the pool, which has taken the connection against the holder's will."""
         self.entry = self.conn = None
         self.revoked_for, self._lost_transaction = why, lost_transaction
+
+    def abandon(self, why: str) -> None:
+        """End the lease from any thread, roll back, and have its holder told `why`."""
+        if self.conn is not None:
+            self.revoked_for, self._lost_transaction = why, True
+            self.end_from_any_thread()
 
     def released_error(self) -> ConnectionReleased:
         """For handles: the error to raise once the lease is over."""

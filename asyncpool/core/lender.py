@@ -148,6 +148,9 @@ class Lender:
     def evict(self, entry: Entry, reason: CloseReason) -> None:
         self._lifecycle.retire_when_free(entry, reason)
 
+    def is_outdated(self, entry: Entry) -> bool:
+        return entry.generation != self._state.generation
+
     def interrupt(self, entry: Entry) -> None:
         """Close a lent connection now, which stops the statement that it is running."""
         why = "it was closed while a statement was running"

@@ -40,6 +40,11 @@ class WriteAccess:
         #: If true, a read-only server is a demoted one.
         self.is_expected = was_writable
 
+    @property
+    def is_on_old_primary(self) -> bool:
+        """Whether it was made to a read-only server, though earlier connections could write."""
+        return self._failover.has_seen_primary and not self.is_expected
+
     def note_refused_write(self) -> bool:
         """Say whether a refusal may mean a failover. If so, writes are expected from now on."""
         is_past_grace = time.monotonic() >= self._opened_at + _GRACE_PERIOD

@@ -96,7 +96,7 @@ class RequestLease(Generic[Conn]):
             transaction.lease, self.block, self.mode = self.lease, transaction, mode
             try:
                 await self.lease.call(self._end_implicit_transaction)
-                await transaction.begin()
+                await transaction.begin(self.conn)
             except BaseException:
                 self.lease.release()  # or the request could carry on, outside any transaction
                 raise
@@ -121,9 +121,20 @@ class RequestLease(Generic[Conn]):
         """Commit, and keep the connection for reading."""
         if self.mode is not None:
             await self.lease.call(self._connector.commit)
+        self.forbid_join()
         self.block, self.mode = self.lease, None
         if isinstance(self.lease, WriteLease):
             self.lease.stop_writing()
+
+    def allow_join(self, task: object) -> None:
+        """Have `pool.transaction(join=True)` in `task` join the request's transaction."""
+        if isinstance(self.block, Transaction):
+            self.block.allow_join(task)
+
+    def forbid_join(self) -> None:
+        """For when the transaction ends other than by `end`."""
+        if isinstance(self.block, Transaction):
+            self.block.forbid_join()
 
     def end(self, error: type[BaseException] | None) -> Awaitable[None]:
         """Commit, or roll back if there was an error, and release."""
@@ -148,7 +159,7 @@ class RequestLeases(ABC):
     #: Ends the error for a connection that is used after the response has started.
     advice: ClassVar[str]
 
-    __slots__ = ("method", "commits", "held", "has_ended", "commit_error", "_lock")
+    __slots__ = ("method", "commits", "held", "has_ended", "commit_error", "_lock", "_task")
 
     def __init__(self, method: str, commits: Commits) -> None:
         self.method = method
@@ -156,6 +167,7 @@ class RequestLeases(ABC):
         self.has_ended = False
         self.commit_error: BaseException | None = None
         self.held: dict[Pool[Any], RequestLease[Any]] = {}
+        self._task = asyncio.current_task()
         self._lock = asyncio.Lock()  # a handler's child tasks may ask together
         if method not in _SAFE_METHODS:
             on_commit.set(commits.note)  # for the rest of the request's task
@@ -185,6 +197,7 @@ class RequestLeases(ABC):
                     held.lease.borrowed_by(caller)
                 held.conn = await held.block.__aenter__()
                 if self.has_ended:  # a child task waited for longer than its request lasted
+                    held.forbid_join()
                     held.lease.release()
                 else:
                     self.held[pool] = held
@@ -193,6 +206,9 @@ class RequestLeases(ABC):
             if mode is not None and mode is not held.mode:
                 self._note_own_commits(held)
                 await held.join(mode)
+            if held.mode is not None and (task := asyncio.current_task()) is not self._task:
+                held.allow_join(self._task)
+                held.allow_join(task)  # a child that has asked for this very connection
             return held.conn
         finally:
             self._lock.release()
@@ -234,6 +250,7 @@ class RequestLeases(ABC):
         self.has_ended = True
         while self.held:
             held = self.held.popitem()[1]
+            held.forbid_join()
             held.lease.end()
             self._note_own_commits(held)
 

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from asyncpool import Pool, PoolError, PoolGroup, PoolTimeout, TooManyWaiters
+from asyncpool.drivers.conflicts import is_conflict
 from asyncpool.integrations.request_lease import RequestLeases
 
 _logger = logging.getLogger("asyncpool")
@@ -37,25 +38,27 @@ class OverloadLog:
 
 
 def deserves_503(error: BaseException, request: RequestLeases, log: OverloadLog) -> bool:
-    """Tell whether `error` is a pool's refusal to lend, and log it if so.
+    """Tell whether `error` is a pool's refusal to lend or a transaction's conflict, and log it.
 
-    After a commit this raises instead, for a 500: a retry would repeat the write.
+    After a commit the answer is a 500 instead: a retry would repeat the write.
     """
     refusal = _refusal_in(error)
     if refusal is None:
         return False
     if request.commits.happened:
+        if is_conflict(refusal):
+            return False
         raise PoolError(f"{request} got no connection after it may have committed") from error
     log.note(request, refusal)
     return True
 
 
 def _refusal_in(error: BaseException) -> BaseException | None:
-    """The pool's refusal, if that is all that `error` is. A task group can wrap several."""
+    """The refusal or conflict, if that is all that `error` is. A task group can wrap several."""
     if isinstance(error, BaseExceptionGroup):
         refusals = [_refusal_in(part) for part in error.exceptions]
         return None if None in refusals else refusals[0]
-    return error if isinstance(error, PoolTimeout | TooManyWaiters) else None
+    return error if isinstance(error, PoolTimeout | TooManyWaiters) or is_conflict(error) else None
 
 
 class HealthCheck:

@@ -174,6 +174,7 @@ class _SharingConnector(AsyncpgConnector):
 
     proxies = Proxies(_Handle, {_Routed: Dependent, _Transaction: Dependent})
 
+    commits_sent = SqlConnector.commits_sent
     configure = SqlConnector.configure
     flush = Connector.flush
     host_count = Connector.host_count
@@ -220,7 +221,12 @@ class _SharingConnector(AsyncpgConnector):
             return True
 
     async def begin(
-        self, conn: Any, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
+        self,
+        conn: Any,
+        readonly: bool,
+        isolation: str | None,
+        settings: Mapping[str, Any] | None,
+        deferrable: bool = False,
     ) -> None:
         await conn.transaction(readonly=readonly).start()
         if settings:

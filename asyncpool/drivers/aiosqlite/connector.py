@@ -173,6 +173,19 @@ class AiosqliteConnector(SqlConnector[Connection]):
         runner = runner_of(conn)
         await runner.run(runner.statements.begin, readonly, texts)
 
+    async def begin_deferrable(
+        self,
+        conn: Connection,
+        readonly: bool,
+        isolation: str | None,
+        settings: Mapping[str, Any] | None,
+    ) -> None:
+        await self.begin(conn, readonly, isolation, settings)  # a reader never has to be repeated
+
+    async def execute_in_transaction(self, conn: Connection, sql: str) -> None:
+        runner = runner_of(conn)
+        await runner.run(runner.statements.execute_fetchall, sql, ())
+
     async def commit(self, conn: Connection) -> None:
         runner = runner_of(conn)
         if runner.statements.half_read:  # an unfinished INSERT ... RETURNING would prevent it

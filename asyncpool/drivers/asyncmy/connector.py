@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import select
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import asyncmy
@@ -12,7 +12,7 @@ from asyncmy import errors
 from asyncmy.cursors import Cursor, SSCursor
 
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault, SqlConnector
+from asyncpool.base.connector import Fault, LockConnector
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.asyncmy import baseline, private
 from asyncpool.drivers.asyncmy.baseline import parse_settings
@@ -35,7 +35,7 @@ _OPTION_PREVENTS_STATEMENT, _READ_ONLY_MODE = 1290, 1836
 _CAN_SEE_HANGUP = hasattr(select, "POLLRDHUP")
 
 
-class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
+class AsyncmyConnector(LockConnector[asyncmy.Connection]):
     """MySQL and MariaDB through asyncmy. `connect_args` are those of `asyncmy.connect`."""
 
     proxies = PROXIES
@@ -106,7 +106,8 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
             await session.conn.ping(False)
 
     def is_closed(self, conn: asyncmy.Connection) -> bool:
-        return private.is_closed(session_of(conn).conn)
+        session = session_of(conn)
+        return private.is_closed(session.conn) or has_hung_up(session.fileno)
 
     def needs_ping(self, conn: asyncmy.Connection) -> bool:
         session = session_of(conn)
@@ -190,6 +191,13 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         session = session_of(conn)
         await session.run(session.commit())
 
+    def commits_sent(self, conn: asyncmy.Connection) -> int:
+        return session_of(conn).commits_sent
+
+    async def execute_in_transaction(self, conn: asyncmy.Connection, sql: str) -> None:
+        session = session_of(conn)
+        await session.run(session.conn.query(sql))
+
     async def execute(self, conn: asyncmy.Connection, sql: str, args: Sequence[Any]) -> Any:
         session = session_of(conn)
         count, _ = await session.run(_statement(session, Cursor, sql, args))
@@ -216,6 +224,32 @@ class AsyncmyConnector(SqlConnector[asyncmy.Connection]):
         session = session_of(conn)
         _, rows = await session.run(_statement(session, Cursor, sql, args))
         return rows[0][0] if rows else None
+
+    async def heartbeat(self, conn: asyncmy.Connection) -> None:
+        session_of(conn).write_access.note_refused_write()  # so that a read-only server fails
+        await self.ping(conn)
+
+    async def prepare_for_locks(
+        self, conn: asyncmy.Connection, timeout: float
+    ) -> Callable[[asyncmy.Connection], Awaitable[object]]:
+        canceller = session_of(conn).canceller
+        return lambda _: canceller.kill("CONNECTION")
+
+    async def try_lock(self, conn: asyncmy.Connection, key: int) -> bool:
+        session = session_of(conn)
+        if session.write_access.is_on_old_primary:
+            return False
+        sql = f"SELECT GET_LOCK({_lock_name(key)}, 0)"
+        return await session.run(baseline.fetch(session.conn, sql)) == [["1"]]
+
+    async def unlock(self, conn: asyncmy.Connection, key: int) -> None:
+        session = session_of(conn)
+        await session.run(session.conn.query(f"DO RELEASE_LOCK({_lock_name(key)})"))
+
+
+def _lock_name(key: int) -> str:
+    # The server has one set of names for all its databases, each of at most 64 characters.
+    return f"SHA2(CONVERT(CONCAT_WS(':', HEX(DATABASE()), '{key:d}') USING ascii), 256)"
 
 
 async def _is_read_only(session: Session) -> bool:

@@ -73,6 +73,7 @@ class Session:
         self.pending_reset: list[bytes] | None = None  # sent, and its replies not yet read
         self._is_committing = False
         self._rows_written = 0
+        self.commits_sent = 0
 
         # Set by a borrower's doings, and cleared by `restore_client`.
         self.needs_cleanup = False  # any of the rest is set
@@ -239,6 +240,7 @@ class Session:
         if not self.is_at_rest:
             await self.conn.ping(False)  # so that the next reply is the COMMIT's
         self._is_committing = True
+        self.commits_sent += 1
         try:
             await self.conn.commit()
         except errors.Error:

@@ -20,7 +20,7 @@ from asyncpool.drivers.asyncpg.private import Connection
 from asyncpool.drivers.asyncpg.session import Session
 from asyncpool.drivers.postgres.connector import PostgresConnector
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Effects, Plans
-from asyncpool.drivers.sockets import has_input
+from asyncpool.drivers.sockets import has_hung_up, has_input
 
 _logger = logging.getLogger("asyncpool")
 
@@ -115,7 +115,7 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
             self.abort(conn)
 
     def is_closed(self, conn: Connection) -> bool:
-        return conn.is_closed()
+        return conn.is_closed() or has_hung_up(conn.session.fileno)
 
     def needs_ping(self, conn: Connection) -> bool:
         # The server may have hung up since the loop last looked.
@@ -186,7 +186,7 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
             asyncpg.InternalClientError | asyncpg.InterfaceError | asyncpg.PostgresConnectionError,
         ):
             session.pipeline.explain(error)
-        if conn.is_closed():
+        if conn.is_closed() or session.pipeline.has_fatal_error:
             return Fault.DEAD
         if isinstance(error, asyncpg.InternalClientError):
             return Fault.INTERRUPTED
@@ -200,10 +200,13 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
         readonly: bool,
         isolation: Any,
         settings: Mapping[str, Any] | None,
+        deferrable: bool = False,
     ) -> None:
         session = conn.session
         # asyncpg's own object, so that conn.transaction() inside makes a savepoint.
-        transaction = conn.transaction(isolation=isolation, readonly=readonly)
+        transaction = conn.transaction(
+            isolation=isolation, readonly=readonly, deferrable=deferrable
+        )
         texts = postgres.setting_texts(settings) if settings else {}
         sql, values = postgres.local_settings(texts) if texts else ("", [])
         can_defer = session.pipeline.is_idle and not (
@@ -218,9 +221,9 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
                 await private.execute_unchecked(conn, sql, values)
             return
         opening = []
-        if readonly or isolation:
+        if readonly or isolation or deferrable:
             # Apart from BEGIN, so that a refusal leaves an aborted transaction, not autocommit.
-            modes = postgres.transaction_modes(readonly, isolation)
+            modes = postgres.transaction_modes(readonly, isolation, deferrable)
             opening.append(messages.statement(f"SET TRANSACTION {modes}"))
         if texts:
             encoding = session.server.get_text_codec().name
@@ -238,6 +241,21 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
             _forget_transaction(conn)
         if status != "COMMIT":
             raise postgres.aborted_transaction()
+
+    def commits_sent(self, conn: Connection) -> int:
+        return conn.session.commits_sent
+
+    async def execute_in_transaction(self, conn: Connection, sql: str) -> None:
+        await conn.execute(sql)
+
+    async def listen(
+        self, conn: Connection, channel: str, deliver: Callable[[str, str], None]
+    ) -> Callable[[Connection], Awaitable[object]]:
+        def on_notification(_conn: object, _pid: int, _channel: str, payload: Any) -> None:
+            deliver(channel, payload)
+
+        await conn.add_listener(channel, on_notification)
+        return lambda conn: conn.remove_listener(channel, on_notification)
 
     async def rollback_transaction(self, conn: Connection) -> None:
         """End what `begin` began, in the middle of a lease."""

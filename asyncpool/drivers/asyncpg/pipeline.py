@@ -110,6 +110,11 @@ class Pipeline(asyncio.BufferedProtocol):
     def has_prefix(self) -> bool:
         return bool(self._due or self.opening or self.is_holding)
 
+    @property
+    def has_fatal_error(self) -> bool:
+        """Whether the server has ended the session. It closes the socket a moment later."""
+        return messages.fatal_error(self._tail) is not None
+
     def explain(self, error: BaseException) -> None:
         """Add to asyncpg's "connection is closed" the reason that the server gave."""
         fields = messages.fatal_error(self._tail)

@@ -20,6 +20,7 @@ from asyncpool.drivers.asyncpg.cache import Cached, StatementCache, is_encoding_
 from asyncpool.drivers.asyncpg.pipeline import Pipeline
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY, Effect
 from asyncpool.drivers.postgres.session import PostgresSession
+from asyncpool.drivers.postgres.transactions import find_commit
 
 Result = TypeVar("Result")
 Codecs = dict[tuple[str, str], functools.partial[Awaitable[None]]]
@@ -70,6 +71,7 @@ class Session(PostgresSession):
         self._transaction_texts: set[str] = set()
         self._needs_guards = self._runs_functions = False
         self.last_status = ""
+        self.commits_sent = 0
         self.needs_awaited_reset = False
         self.listening_handle: object = None
         self.codecs: Codecs = {}  # for each type, the last call that set its codec
@@ -121,9 +123,11 @@ class Session(PostgresSession):
         if self._cancel is not None:
             await self.wait_for_cancel(timeout)
         plans = self.plans
-        if plans is None:
+        effect = None if plans is None else plans.effects.of(sql, may_be_script)
+        if effect not in _ORDINARY and find_commit(sql):
+            self.commits_sent += 1
+        if plans is None or effect is None:
             return self._remember(sql)
-        effect = plans.effects.of(sql, may_be_script)
         if effect is _END:
             return plans.note(effect, sql)
         self._remember(sql)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import logging
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Conn, Fault, SqlConnector
+from asyncpool.base.connector import Conn, Fault, ListenConnector
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.failover import Demoted, Failover
-from asyncpool.drivers.postgres import poolers
+from asyncpool.drivers.postgres import locks, poolers
 from asyncpool.drivers.postgres.baseline import Baseline, survey
 from asyncpool.drivers.postgres.session import PoolerMode, PostgresSession
 from asyncpool.drivers.postgres.settings import check_options, setting_texts, settings_statement
@@ -39,7 +39,7 @@ _FOUND_TRANSACTION_MODE = (
 )
 
 
-class PostgresConnector(SqlConnector[Conn], Generic[Conn, Session]):
+class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
     """The base class of the asyncpg and psycopg connectors."""
 
     #: Whether `_connect_arguments` passes `settings` at start-up when `pgbouncer` is on.
@@ -67,6 +67,16 @@ class PostgresConnector(SqlConnector[Conn], Generic[Conn, Session]):
     @abstractmethod
     async def _reset_to_baseline(self, conn: Conn) -> None:
         """Run the baseline's reset. This is only asked for a PostgreSQL session of our own."""
+
+    @abstractmethod
+    async def begin(
+        self,
+        conn: Conn,
+        readonly: bool,
+        isolation: str | None,
+        settings: Mapping[str, Any] | None,
+        deferrable: bool = False,
+    ) -> None: ...
 
     def configure(self, config: Config) -> None:
         check_options(config)
@@ -198,6 +208,45 @@ class PostgresConnector(SqlConnector[Conn], Generic[Conn, Session]):
         if _reported_read_only(session) is not False and session.write_access.note_refused_write():
             return Fault.SUSPECT  # the borrower may have asked for this, and the pings will tell
         return Fault.NONE
+
+    async def begin_deferrable(
+        self, conn: Conn, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
+    ) -> None:
+        await self.begin(conn, readonly, isolation, settings, deferrable=True)
+
+    def require_own_session(self, feature: str, conn: Conn | None) -> None:
+        if self._is_transaction_mode(self.config):
+            raise ConfigError(
+                f"{feature} cannot work here: {_FOUND_TRANSACTION_MODE}. Give it a pool that "
+                "connects to the server directly, or through a pooler in session mode"
+            )
+        if conn is not None and (server := self._session(conn).other_server):
+            raise ConfigError(f"{feature} needs PostgreSQL itself, and this server is {server}")
+
+    async def heartbeat(self, conn: Conn) -> None:
+        self._session(conn).write_access.note_refused_write()  # so that a read-only server fails
+        await self.ping(conn)
+
+    async def prepare_for_locks(
+        self, conn: Conn, timeout: float
+    ) -> Callable[[Conn], Awaitable[object]]:
+        session = self._session(conn)
+        [(identity, *_)] = await session.fetch(locks.prepare_query(timeout))
+
+        async def end_session(other: Conn) -> None:
+            if not session.pooler:  # which may have given it to another client
+                await self._session(other).fetch(locks.terminate_query(identity))
+
+        return end_session
+
+    async def try_lock(self, conn: Conn, key: int) -> bool:
+        session = self._session(conn)
+        if session.write_access.is_on_old_primary:
+            return False
+        return bool(await session.fetch(locks.try_lock_query(key)))
+
+    async def unlock(self, conn: Conn, key: int) -> None:
+        await self._session(conn).run(locks.unlock_query(key))
 
     def describe(self, conn: Conn) -> dict[str, str]:
         """What the pool has found out about a connection, by heading."""

@@ -9,6 +9,9 @@ from asyncpool.drivers.postgres.quoting import text_array
 READ_ONLY_TRANSACTION = "25006"
 UNKNOWN_PREPARED_STATEMENT = "26000"
 
+#: Finds a COMMIT in a statement or a script. No server can be asked once the connection is lost.
+find_commit = re.compile(r"^\s*end\b|(?:^|;|\n|\*/)\s*commit\b", re.IGNORECASE).search
+
 #: Gives a row if the open transaction has written anything.
 WRITES_QUERY = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NOT NULL"
 
@@ -32,10 +35,10 @@ def work_query(statements: Iterable[str]) -> str:
     )
 
 
-def transaction_modes(readonly: bool, isolation: str | None) -> str:
+def transaction_modes(readonly: bool, isolation: str | None, deferrable: bool) -> str:
     """What follows BEGIN or SET TRANSACTION. `isolation` is one of the pool's own spellings."""
     modes = [f"ISOLATION LEVEL {isolation.replace('_', ' ')}"] if isolation else []
-    return ", ".join([*modes, "READ ONLY"] if readonly else modes)
+    return ", ".join(modes + ["READ ONLY"] * readonly + ["DEFERRABLE"] * deferrable)
 
 
 def aborted_transaction() -> UncommittedWork:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import psycopg
@@ -192,14 +192,16 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         readonly: bool,
         isolation: str | None,
         settings: Mapping[str, Any] | None,
+        deferrable: bool = False,
     ) -> None:
         session = self._session(conn)
         sql, values = postgres.local_settings(settings) if settings else ("", [])
         if conn.pgconn.transaction_status != IDLE:
             await conn.commit()  # what the setup hook, or the borrower, began
         opening = private.begin_statement(conn)
-        if readonly or isolation:
-            opening += f"; SET TRANSACTION {postgres.transaction_modes(readonly, isolation)}"
+        if readonly or isolation or deferrable:
+            modes = postgres.transaction_modes(readonly, isolation, deferrable)
+            opening += f"; SET TRANSACTION {modes}"
         plans = session.statements.plans
         if settings and plans is not None and plans.begin(postgres.setting_texts(settings)):
             opening += f"; {DISCARD_PLANS}"
@@ -209,6 +211,33 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
 
     async def commit(self, conn: Connection) -> None:
         await conn.commit()
+
+    def commits_sent(self, conn: Connection) -> int:
+        return self._session(conn).statements.commits_sent
+
+    async def execute_in_transaction(self, conn: Connection, sql: str) -> None:
+        await conn.execute(sql.encode(), prepare=False)
+
+    async def listen(
+        self, conn: Connection, channel: str, deliver: Callable[[str, str], None]
+    ) -> Callable[[Connection], Awaitable[object]]:
+        session, name = self._session(conn), postgres.identifier(channel)
+
+        def on_notification(note: psycopg.pq.PGnotify) -> None:
+            encoding = conn.info.encoding
+            deliver(note.relname.decode(encoding), note.extra.decode(encoding, "replace"))
+
+        async def unlisten(_: Connection) -> None:
+            if channel not in session.baseline.channels:
+                await session.run(f"UNLISTEN {name}")
+
+        session.alter()
+        session.pgconn.notify_handler = on_notification
+        await session.run(f"LISTEN {name}")
+        return unlisten
+
+    async def wait_until_closed(self, conn: Connection) -> None:
+        await self._session(conn).read_until_closed()
 
     async def _statement(
         self,

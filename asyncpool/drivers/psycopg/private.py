@@ -25,6 +25,7 @@ Connection = psycopg.AsyncConnection[Any]
 BlockType = _AsyncGeneratorContextManager
 #: What an exchange waits for, and is told is ready.
 READ, WRITE = int(waiting.WAIT_R), int(waiting.WAIT_W)
+WAIT_TO_READ = waiting.WAIT_R
 #: An exchange that yields this goes on at once.
 PAUSE = waiting.WAIT_W
 

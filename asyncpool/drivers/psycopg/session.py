@@ -190,6 +190,19 @@ class Session(PostgresSession):
             for row in range(result.ntuples)
         ]
 
+    async def read_until_closed(self) -> None:
+        """Pass on notifications as they come. libpq reads only when it is asked to."""
+        await self.wait(self._read_for_ever())
+
+    def _read_for_ever(self) -> PQGen[None]:
+        pgconn = self.pgconn
+        while True:
+            while (notification := pgconn.notifies()) is not None:
+                if pgconn.notify_handler is not None:
+                    pgconn.notify_handler(notification)
+            yield private.WAIT_TO_READ
+            pgconn.consume_input()
+
     def mark_baseline(self) -> None:
         """Take the client's state as it is now for the baseline."""
         conn = self.conn

@@ -12,12 +12,13 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Plans, reads_clock
-from asyncpool.drivers.postgres.transactions import aborted_transaction
+from asyncpool.drivers.postgres.transactions import aborted_transaction, find_commit
 from asyncpool.drivers.psycopg import private
 from asyncpool.drivers.psycopg.waiter import ABORTED, IDLE
 
 _FAILED = (int(pq.ExecStatus.FATAL_ERROR), int(pq.ExecStatus.PIPELINE_ABORTED))
 _REPORTED = (b"TimeZone", b"DateStyle", b"IntervalStyle", b"standard_conforming_strings")
+_ORDINARY = (Effect.NONE, Effect.UNKNOWN)
 _CHANGES = (Effect.SET, Effect.CHANGE, Effect.DDL, Effect.SCRIPT)
 # The classes of error from a statement that a migration has outdated, or (25) that a pipeline
 # failed to prepare, which psycopg 3.2 caches all the same.
@@ -46,6 +47,7 @@ class Statements:
         #: Whether the reset's own prepared statement exists, as far as is known.
         self.is_check_prepared = False
         self._is_changed = False  # the scope has probably changed since the server was last asked
+        self.commits_sent = 0
         self._last: private.Query | None = None
         self._reports: tuple[bytes | None, ...] = ()
         self._reads_clock = False  # of the statement that is running
@@ -73,12 +75,14 @@ class Statements:
     def before_statement(self, query: object) -> PQGen[None] | None:
         """Return what must run first to bring the server's plans and the scope up to date."""
         plans = self.plans
-        if plans is None:
+        text = query if isinstance(query, str) else self._text_of(query)
+        effect = None if plans is None else plans.effects.of(text, may_be_script=True)
+        if effect not in _ORDINARY and find_commit(text):
+            self.commits_sent += 1
+        if plans is None or effect is None:
             return None
         self._note_reports(plans)
-        text = query if isinstance(query, str) else self._text_of(query)
         self._reads_clock = reads_clock(text) is not None
-        effect = plans.effects.of(text, may_be_script=True)
         if self._is_changed or plans.needs_check(effect):
             return self._catch_up(plans, effect, text)
         self.note(effect, text)
@@ -161,6 +165,7 @@ class Statements:
             self.is_check_prepared = False
         elif isinstance(command, bytes) and command.startswith((b"COMMIT", b"ROLLBACK")):
             self.note(Effect.END)
+            self.commits_sent += command.startswith(b"COMMIT")
             if command == b"COMMIT" and self._pgconn.transaction_status == ABORTED:
                 raise aborted_transaction()  # the server would roll back without a word
 

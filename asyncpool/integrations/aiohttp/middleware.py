@@ -109,7 +109,7 @@ async def _end_with_response(request: web.Request, handler: Handler) -> web.Stre
     try:
         response = await handler(request)
     except BaseException as error:
-        await (leases.commit() if _is_redirect(error) else _fail(request, error))
+        await (_commit(request, leases) if _is_redirect(error) else _fail(request, error))
         raise
     # aiohttp answers 500 for a handler that forgot to return a response.
     if getattr(response, "status", 500) >= FIRST_ERROR_STATUS:
@@ -121,8 +121,16 @@ async def _end_with_response(request: web.Request, handler: Handler) -> web.Stre
         task.add_done_callback(lambda _: leases.release())
         leases.has_returned = True
     else:
-        await leases.commit()
+        await _commit(request, leases)
     return response
+
+
+async def _commit(request: web.Request, leases: _Leases) -> None:
+    try:
+        await leases.commit()
+    except Exception as error:
+        await _fail(request, error)
+        raise
 
 
 def _is_redirect(error: BaseException) -> bool:
@@ -148,12 +156,14 @@ async def _end_before_headers(request: web.Request, response: web.StreamResponse
         return
     try:
         await leases.commit()
-    except Exception:
+    except Exception as error:
         # The writer has been set up for this response, but is about to send an error page.
         request.writer.chunked = False  # type: ignore[attr-defined]
         request.writer.length = None
         if leases.has_returned:  # this late, aiohttp would only close the socket
             page = web.Response(status=500, text="500 Internal Server Error")
+            if deserves_503(error, leases, request.config_dict[_LOG]):
+                page = web.Response(status=503, text=BUSY_TEXT, headers=BUSY_HEADERS)
             page.force_close()
             await page.prepare(request)
             await page.write_eof()

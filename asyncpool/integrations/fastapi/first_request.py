@@ -51,6 +51,10 @@ async def without_middleware(
     scope[REQUEST] = leases
     try:
         yield leases
+        if leases.results:
+            await _end(leases, leases.results[0], response.status_code or route.status_code or 200)
+        elif not leases.has_ended and _may_bypass_handler(scope["route"]):
+            raise ConfigError(f"{leases} gave no result to commit by; {_ADVICE}")
     except Exception as error:
         await leases.fail(error)
         if not leases.has_ended:  # a redirect
@@ -58,11 +62,6 @@ async def without_middleware(
         if not _has_handler(request.app, error) and deserves_503(error, leases, log):
             raise HTTPException(503, BUSY_TEXT, BUSY_HEADERS) from None
         raise
-    else:
-        if leases.results:
-            await _end(leases, leases.results[0], response.status_code or route.status_code or 200)
-        elif not leases.has_ended and _may_bypass_handler(scope["route"]):
-            raise ConfigError(f"{leases} gave no result to commit by; {_ADVICE}")
     finally:
         del scope[REQUEST]
         leases.release()

@@ -48,7 +48,7 @@ class AsgiRequest(RequestLeases):
         "its own with `async with pool.transaction()` or `pool.acquire()`"
     )
 
-    __slots__ = ("outer", "status", "stream_error", "results", "_scope", "_send", "_task")
+    __slots__ = ("outer", "status", "stream_error", "results", "_scope", "_send")
 
     def __init__(self, scope: Scope, send: Send) -> None:
         outer: AsgiRequest | None = scope.get(REQUEST)
@@ -57,7 +57,7 @@ class AsgiRequest(RequestLeases):
         self.status = 0  # until the response starts
         self.stream_error: Exception | None = None
         self.results: list[object] | None = None  # the handler's, where no middleware will commit
-        self._scope, self._send, self._task = scope, send, asyncio.current_task()
+        self._scope, self._send = scope, send
 
     def route(self) -> str:
         template = getattr(route_of(self._scope).route, "path", None)
@@ -115,11 +115,10 @@ class _Middleware:
             await request.roll_back()
             if isinstance(request.commit_error, _AlreadyAnswered):
                 return
-            if isinstance(request.commit_error, Exception):
-                # Starlette took the response for started, and kept this from the app's handlers.
-                raise request.commit_error from request.commit_error.__cause__
-            if request.status or not deserves_503(error, request, self._log):
-                raise
+            # Starlette took the response for started, and may have replaced a commit's error.
+            cause = request.commit_error if isinstance(request.commit_error, Exception) else error
+            if request.status or not deserves_503(cause, request, self._log):
+                raise cause from cause.__cause__
             await JSONResponse({"detail": BUSY_TEXT}, 503, BUSY_HEADERS)(scope, receive, send)
         finally:
             scope[REQUEST] = request.outer[0] if request.outer else None  # middleware may retry

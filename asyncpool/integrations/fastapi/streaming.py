@@ -77,6 +77,7 @@ class PooledStream(StreamingResponse):
                 await self._take_over(request)
             await super().__call__(scope, receive, send)
         finally:
+            self._held.forbid_join()
             self._held.lease.release()
         if not self._has_started:
             # The client left before the headers went out. Middleware still expects a response.

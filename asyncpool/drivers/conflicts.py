@@ -1,0 +1,29 @@
+"""Recognizing the errors with which a database asks for a transaction to be run again."""
+
+# serialization_failure and deadlock_detected.
+_SQLSTATES = ("40001", "40P01")
+# A deadlock, a row that has changed since the snapshot, and a conflict in group replication.
+_MYSQL_CODES = (1213, 1020, 3101)
+_SQLITE_BUSY_SNAPSHOT = 517
+_LONGEST_CHAIN = 8
+
+
+def is_conflict(error: BaseException | None) -> bool:
+    """Tell whether `error` is a serialization failure or a deadlock, or was raised from one.
+
+    This needs no connector, as a web request's error may have come from any pool.
+    """
+    for _ in range(_LONGEST_CHAIN):
+        if error is None:
+            break
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(is_conflict, error.exceptions))
+        is_mysql = type(error).__module__ == "asyncmy.errors"
+        if (
+            getattr(error, "sqlstate", None) in _SQLSTATES
+            or (is_mysql and error.args and error.args[0] in _MYSQL_CODES)
+            or getattr(error, "sqlite_errorcode", None) == _SQLITE_BUSY_SNAPSHOT
+        ):
+            return True
+        error = error.__cause__
+    return False
