@@ -12,11 +12,12 @@ from asyncpool.base.errors import ConfigError
 from asyncpool.base.events import logger
 from asyncpool.drivers.aiosqlite import callbacks, forks
 from asyncpool.drivers.aiosqlite.connection import Connection
+from asyncpool.drivers.aiosqlite.control import error_code
 from asyncpool.drivers.aiosqlite.database import Database
 from asyncpool.drivers.aiosqlite.file import OpenFile
 from asyncpool.drivers.aiosqlite.runner import Peers, Runner
 from asyncpool.drivers.aiosqlite.session import Session
-from asyncpool.drivers.aiosqlite.statements import Statements, error_code
+from asyncpool.drivers.aiosqlite.statements import Statements
 
 _URL_ARGUMENTS: dict[str, Callable[[str], Any]] = {
     "timeout": float,
@@ -115,37 +116,37 @@ async def _open(
 
 
 def _apply_settings(statements: Statements, database: Database, given: Mapping[str, str]) -> None:
-    session = statements.session
+    control = statements.control
     durability = "off" if database.is_temporary else "full"
     settings = {"foreign_keys": "on", "synchronous": durability, **given}
     journal_mode = settings.pop("journal_mode", "wal").lower()
     last = {name: settings.pop(name) for name in ("busy_timeout", "query_only") if name in given}
     first = {name: given[name] for name in _FOR_AN_EMPTY_FILE if name in given}
     for name, value in (first | settings).items():
-        session.set_pragma(name, value)
+        control.set_pragma(name, value)
     has_no_wal = database.url.read_only or database.is_shared_memory or statements.file.is_immutable
     is_optional = "journal_mode" not in given
     try:
-        session.set_pragma("journal_mode", journal_mode)
+        control.set_pragma("journal_mode", journal_mode)
     except sqlite3.OperationalError as error:
         has_no_wal = has_no_wal or error_code(error) & 0xFF == sqlite3.SQLITE_READONLY
         if not (is_optional and has_no_wal):
             raise
-    session.execute("SELECT count(*) FROM sqlite_master")  # fails if it is no database
+    control.execute("SELECT count(*) FROM sqlite_master")  # fails if it is no database
 
     # SQLite declines these without an error.
     asked = {name: given[name].lower() for name in ("page_size", "auto_vacuum") if name in given}
     if not (is_optional and has_no_wal):
         asked["journal_mode"] = journal_mode
     for name, value in asked.items():
-        actual = session.pragma(name)
+        actual = control.pragma(name)
         spelled = ("none", "full", "incremental")[actual] if name == "auto_vacuum" else str(actual)
         if value not in (str(actual), spelled) and name not in database.declined:
             database.declined.add(name)
             message = "SQLite declined %s=%s for %s, and keeps %s"
             logger.warning(message, name, value, database.path, spelled)
 
-    statements.file.note_wal(session)
-    session.set_mode()
+    statements.file.note_wal(control)
+    control.set_mode()
     for name, value in last.items():
-        session.set_pragma(name, value)
+        control.set_pragma(name, value)

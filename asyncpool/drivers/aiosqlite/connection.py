@@ -58,9 +58,8 @@ class Connection(BaseConnection):
 
     @property
     def total_changes(self) -> int:
-        runner = self._runner
-        is_busy = runner.worker.pending
-        return runner.statements.total_changes if is_busy else runner.session.total_changes()
+        statements, is_busy = self._runner.statements, self._runner.worker.pending
+        return statements.total_changes if is_busy else statements.counters.total_changes()
 
     async def close(self) -> None:
         self.stop()

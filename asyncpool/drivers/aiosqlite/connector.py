@@ -15,13 +15,13 @@ from aiosqlite import Connection
 from asyncpool.base.config import Config
 from asyncpool.base.connector import Fault, SqlConnector, WriteLockNeeded
 from asyncpool.base.errors import ConfigError, PoolError
-from asyncpool.drivers.aiosqlite import pragmas
+from asyncpool.drivers.aiosqlite import pragmas, shortcuts
 from asyncpool.drivers.aiosqlite.connect import check_arguments, connect, parse_argument
 from asyncpool.drivers.aiosqlite.connection import runner_of
+from asyncpool.drivers.aiosqlite.control import error_code
 from asyncpool.drivers.aiosqlite.database import Database
 from asyncpool.drivers.aiosqlite.handle import PROXIES, ConnectionReleased, restore_attributes
 from asyncpool.drivers.aiosqlite.runner import Peers, Runner, SelfDeadlock
-from asyncpool.drivers.aiosqlite.statements import error_code
 from asyncpool.drivers.urls import parse_sqlite_url
 
 _BROKEN = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -95,7 +95,7 @@ class AiosqliteConnector(SqlConnector[Connection]):
         def set_baseline() -> None:
             runner.statements.close_cursors()
             runner.session.set_baseline()
-            runner.statements.file.note_wal(runner.session)
+            runner.statements.file.note_wal(runner.session.control)
 
         await runner.worker.call(set_baseline)
 
@@ -198,7 +198,7 @@ class AiosqliteConnector(SqlConnector[Connection]):
 
     async def executemany(self, conn: Connection, sql: str, rows: Iterable[Any]) -> None:
         runner = runner_of(conn)
-        await runner.run(runner.statements.run_many_and_commit, sql, rows, is_shortcut=True)
+        await runner.run(shortcuts.run_many, runner.statements, sql, rows)
         await _finish_write(runner)
 
     async def fetch(self, conn: Connection, sql: str, args: Sequence[Any]) -> list[Any]:
@@ -257,11 +257,11 @@ async def _run_and_commit(
     writes: bool,
     read_only: bool = False,
 ) -> Any:
-    work, parameters = runner.statements.run_and_commit, _parameters(args)
+    statements = runner.statements
     result = await runner.run(
-        work, sql, parameters, take, writes, read_only=read_only, is_shortcut=True
+        shortcuts.run, statements, sql, _parameters(args), take, writes, read_only=read_only
     )
-    if writes or runner.statements.is_open:
+    if statements.is_open or (writes and runner.peers.waiters):
         await _finish_write(runner)
     return result
 
@@ -279,6 +279,6 @@ def _first_value(cursor: sqlite3.Cursor) -> Any:
 
 def _parameters(args: Sequence[Any]) -> Any:
     """Take `(sql, 1, 2)`, and also sqlite3's own `(sql, (1, 2))` and `(sql, {"name": 1})`."""
-    if len(args) == 1 and isinstance(only := args[0], (tuple, list, dict)):
+    if len(args) == 1 and isinstance(only := args[0], (tuple, list, dict, sqlite3.Row)):
         return args if (type(only), sqlite3.PrepareProtocol) in sqlite3.adapters else only
     return args

@@ -10,26 +10,37 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from functools import partial
 from time import monotonic
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import aiosqlite
 
+from asyncpool.drivers.aiosqlite.control import error_code
 from asyncpool.drivers.aiosqlite.runner import Runner
-from asyncpool.drivers.aiosqlite.statements import error_code
 
 _ROWS_AHEAD, _SECONDS_AHEAD = 16, 0.001
+
+
+class _Text(bytes):
+    """A TEXT value that is yet to go through `text_factory`."""
 
 
 class Cursor(aiosqlite.Cursor):
     """aiosqlite's cursor, on a pooled connection."""
 
+    _text_type: type = str  # of the TEXT values in the rows that were read ahead
+    _failure: Exception | None = None  # met while reading ahead, and due after those rows
+    _has_more = False  # SQLite's statement is still running
+    _has_old_rowid = False
+
     def __init__(self, conn: aiosqlite.Connection, runner: Runner) -> None:
         self._raw = runner.raw.cursor()
         super().__init__(conn, self._raw)
         self._runner = runner
-        self._ahead: list[Any] = []  # plain tuples, as `row_factory` may yet be changed
-        self._failure: Exception | None = None  # met while reading ahead, and due after those rows
-        self._has_more = False  # SQLite's statement is still running
+        self._ahead: list[Any] = []  # plain tuples, as the factories may yet be changed
+
+    @property
+    def lastrowid(self) -> int | None:
+        return 0 if self._has_old_rowid else self._raw.lastrowid
 
     async def execute(self, sql: str, parameters: Iterable[Any] | None = None) -> Self:
         await self._runner.run(self._start, sql, () if parameters is None else parameters)
@@ -70,8 +81,22 @@ class Cursor(aiosqlite.Cursor):
     def _take(self, count: int | None) -> list[Any]:
         rows = self._ahead[:count]
         del self._ahead[:count]
+        if self._text_type is not str or self._runner.raw.text_factory is not str:
+            rows = [tuple(map(self._convert_text, row)) for row in rows]
         factory: Any = self._raw.row_factory
         return rows if factory is None else [factory(self._raw, row) for row in rows]
+
+    def _convert_text(self, value: Any) -> Any:
+        if type(value) is not self._text_type:
+            return value
+        data = value.encode() if isinstance(value, str) else bytes(cast(_Text, value))
+        factory = self._runner.raw.text_factory
+        if factory is not str:
+            return factory(data)
+        try:
+            return data.decode()
+        except UnicodeDecodeError as error:
+            raise sqlite3.OperationalError(f"Could not decode to UTF-8: {error}") from None
 
     def _read(self, count: int | None) -> list[Any]:
         rows = self._take(count)
@@ -87,13 +112,20 @@ class Cursor(aiosqlite.Cursor):
         return rows
 
     def _start(self, sql: str, parameters: Any) -> None:
-        statements, cursor = self._runner.statements, self._raw
-        self._forget()
-        statements.execute(cursor, sql, parameters)
-        if cursor.description is None:
+        counters = self._runner.statements.counters
+        if self._ahead or self._has_more:
+            self._forget()
+        counters.watch(self._execute_and_read_ahead, self._raw, sql, parameters)
+        self._has_old_rowid = counters.are_old
+
+    def _execute_and_read_ahead(self, cursor: sqlite3.Cursor, sql: str, parameters: Any) -> None:
+        if self._runner.statements.execute(cursor, sql, parameters).description is None:
             return
-        ahead, factory, deadline = self._ahead, cursor.row_factory, monotonic() + _SECONDS_AHEAD
+        raw, ahead = self._runner.raw, self._ahead
+        row_factory, text_factory = cursor.row_factory, raw.text_factory
+        deadline = monotonic() + _SECONDS_AHEAD
         cursor.row_factory = None
+        raw.text_factory = self._text_type = str if text_factory is str else _Text
         try:
             for row in cursor:
                 ahead.append(row)
@@ -109,11 +141,12 @@ class Cursor(aiosqlite.Cursor):
             if error_code(error) not in (0, sqlite3.SQLITE_ERROR):
                 ahead.clear()
                 raise  # not about one row: it may have ended the transaction
-            self._failure = error
+            if error_code(error):  # else a value was not converted, and its row is read again
+                self._failure = error
         finally:
-            cursor.row_factory = factory
+            cursor.row_factory, raw.text_factory = row_factory, text_factory
         self._has_more = True
-        statements.half_read.add(cursor)
+        self._runner.statements.half_read.add(cursor)
 
     def _start_many(self, sql: str, first: list[Any], rest: Iterator[Any]) -> None:
         self._forget()

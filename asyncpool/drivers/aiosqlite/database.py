@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import shutil
 import sqlite3
 import subprocess
+import sys
 import tempfile
 import weakref
 from typing import Any
@@ -14,6 +16,7 @@ from urllib.parse import quote, urlencode
 
 from asyncpool.drivers.urls import SqliteUrl
 
+_PREFIX = "asyncpool-memory-"
 # Its input ends when this process does, however that happens. The shell itself empties the files,
 # which is quicker than starting rm.
 _REMOVE_AT_EXIT = """
@@ -57,10 +60,12 @@ class Database:
         if not self.url.in_memory or self._owner == os.getpid():
             return
         if self.is_temporary:
-            folder = tempfile.mkdtemp(prefix="asyncpool-memory-")
+            folder = tempfile.mkdtemp(prefix=_PREFIX)
             self.path = os.path.join(folder, "memory.db")
-            remover = _start_remover(folder)
-            self._drop = weakref.finalize(self, _remove, folder, remover, os.getpid())
+            guards = contextlib.ExitStack()
+            self._drop = weakref.finalize(self, _remove, folder, guards, os.getpid())
+            if sys.platform != "win32":
+                _guard(folder, guards)
         else:
             keeper = sqlite3.connect(self.uri(), uri=True, check_same_thread=False)
             self._drop = weakref.finalize(self, keeper.close)
@@ -73,13 +78,27 @@ class Database:
         self._owner = 0
 
 
-def _start_remover(folder: str) -> subprocess.Popen[bytes] | None:
-    """Start a process that removes `folder` if this one is killed.
+def _guard(folder: str, guards: contextlib.ExitStack) -> None:
+    """See that `folder` is removed if this process is killed.
 
-    The files cannot just be unlinked now, as each new connection opens them by name.
+    The files cannot just be unlinked now, as each new connection opens them by name. A child
+    process removes them. If that is missing or killed too, the next pool finds them unlocked.
     """
-    with contextlib.suppress(OSError):  # no shell, as on Windows
-        return subprocess.Popen(
+    import fcntl
+
+    for path in glob.glob(f"{glob.escape(os.path.dirname(folder))}/{_PREFIX}*/lock"):
+        with contextlib.suppress(OSError):
+            if os.lstat(old := os.path.dirname(path)).st_uid == os.getuid():
+                with open(path, "r+b") as other:
+                    fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(old)
+    with contextlib.suppress(OSError):  # a file system without locks
+        lock = os.open(f"{folder}/new", os.O_CREAT | os.O_RDWR, 0o600)
+        guards.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.rename(f"{folder}/new", f"{folder}/lock")  # so that it is never seen unlocked
+    with contextlib.suppress(OSError):  # no shell
+        remover = subprocess.Popen(
             ["/bin/sh", "-c", _REMOVE_AT_EXIT, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -88,12 +107,11 @@ def _start_remover(folder: str) -> subprocess.Popen[bytes] | None:
             env={"PATH": os.defpath},
             start_new_session=True,  # out of reach of signals to the process group
         )
-    return None
+        guards.enter_context(remover)
+        guards.callback(remover.kill)
 
 
-def _remove(folder: str, remover: subprocess.Popen[bytes] | None, owner: int) -> None:
+def _remove(folder: str, guards: contextlib.ExitStack, owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
-        if remover is not None:
-            with remover:
-                remover.kill()
+        guards.close()

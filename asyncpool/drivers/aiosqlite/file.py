@@ -8,8 +8,8 @@ import sqlite3
 import time
 from collections.abc import Callable
 
+from asyncpool.drivers.aiosqlite.control import Control
 from asyncpool.drivers.aiosqlite.database import Database
-from asyncpool.drivers.aiosqlite.session import Session
 
 # How long a writer waits for readers to leave a WAL that is at its limit, and at the very most.
 _READER_WAIT, _LONGEST_READER_WAIT = 0.25, 2.0
@@ -32,17 +32,17 @@ class OpenFile:
         self._wal_limit = 0
         self._next_look = self._next_wal_look = 0.0
 
-    def note_wal(self, session: Session) -> None:
+    def note_wal(self, control: Control) -> None:
         """Take note of the WAL, once the connection's settings are in place."""
         self._opened = self._opened or _stat(self._path)  # SQLite may have created it
         self.check()
-        if self._opened is None or session.pragma("journal_mode") != "wal":
+        if self._opened is None or control.pragma("journal_mode") != "wal":
             return
         for path in (self._real_path + "-wal", self._real_path + "-shm"):
             self._wal_files.setdefault(path, _stat(path))
         # With automatic checkpoints off, someone else looks after the WAL.
-        usual_size = session.pragma("wal_autocheckpoint") * session.pragma("page_size")
-        self._wal_limit = usual_size and max(2 * usual_size, session.pragma("journal_size_limit"))
+        usual_size = control.pragma("wal_autocheckpoint") * control.pragma("page_size")
+        self._wal_limit = usual_size and max(2 * usual_size, control.pragma("journal_size_limit"))
 
     def has_changed(self) -> bool:
         """Whether the file was deleted or replaced or, if it was taken as immutable, written."""
@@ -78,14 +78,14 @@ class OpenFile:
                     with contextlib.suppress(OSError):
                         os.unlink(path)
 
-    def before_close(self, session: Session) -> None:
+    def before_close(self, control: Control) -> None:
         """Complete a file that was renamed. SQLite would leave its last commits in the WAL."""
         if self._wal_files and _has_moved(self._real_path, self._opened):
             with contextlib.suppress(sqlite3.Error):
-                session.raw.rollback()
-                session.execute("PRAGMA main.wal_checkpoint")
+                control.roll_back()
+                control.execute("PRAGMA main.wal_checkpoint")
 
-    def limit_wal(self, session: Session, is_cancelled: Callable[[], bool]) -> None:
+    def limit_wal(self, control: Control, is_cancelled: Callable[[], bool]) -> None:
         """After a commit, empty a WAL that has outgrown its limit.
 
         SQLite starts the WAL afresh only at a moment when no reader uses it, which never comes
@@ -105,8 +105,8 @@ class OpenFile:
             seconds = min(_READER_WAIT * wal.st_size / limit, _LONGEST_READER_WAIT)
         deadline = now + seconds
         with contextlib.suppress(sqlite3.Error):  # the commit itself has succeeded
-            session.set_mode(min(seconds, _CHECKPOINT_TRY))
-            while session.execute("PRAGMA main.wal_checkpoint(TRUNCATE)")[0][0]:
+            control.set_mode(min(seconds, _CHECKPOINT_TRY))
+            while control.execute("PRAGMA main.wal_checkpoint(TRUNCATE)")[0][0]:
                 if is_cancelled() or time.monotonic() >= deadline:
                     return
                 time.sleep(0.001)

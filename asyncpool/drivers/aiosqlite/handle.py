@@ -80,6 +80,9 @@ class AiosqliteCursor(Dependent[aiosqlite.Cursor]):
         self._peek()
         return self._handle
 
+    async def fetchone(self) -> Any:
+        return await self._lease.track(self._peek().fetchone())  # a row needs no guard
+
     async def __aiter__(self) -> AsyncIterator[Any]:
         while rows := await self.fetchmany(self.iter_chunk_size):
             for row in rows:
@@ -88,7 +91,7 @@ class AiosqliteCursor(Dependent[aiosqlite.Cursor]):
 
     async def close(self) -> None:
         if self._lease.conn is not None:  # otherwise the pool has seen to it
-            await self._track(self._target.close())
+            await self._lease.track(self._target.close())
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()

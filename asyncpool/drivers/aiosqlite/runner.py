@@ -67,16 +67,11 @@ class Runner:
         peers.runners.add(self)
 
     async def run(
-        self,
-        work: Callable[..., T],
-        *args: Any,
-        polls: bool = True,
-        read_only: bool = False,
-        is_shortcut: bool = False,
+        self, work: Callable[..., T], *args: Any, polls: bool = True, read_only: bool = False
     ) -> T:
         """Run SQL in the thread. With `polls`, `work` is repeated until it gets its lock."""
         statements = self.statements
-        job = partial(statements.attempt, work, args, polls, read_only, is_shortcut)
+        job = partial(statements.attempt, work, args, polls, read_only)
         was_open = self.in_transaction
         try:
             try:
@@ -93,7 +88,8 @@ class Runner:
                 self.began_in = asyncio.current_task()
 
     async def _retry(self, job: Callable[[], T], error: sqlite3.Error) -> T:
-        task, peers, busy_timeout = asyncio.current_task(), self.peers, self.session.busy_timeout
+        task, peers = asyncio.current_task(), self.peers
+        busy_timeout = self.statements.control.busy_timeout
         if any(other.began_in is task for other in self._other_writers()):
             raise SelfDeadlock from error
         began, waited, pause = monotonic(), 0.0, _FIRST_PAUSE
@@ -127,7 +123,9 @@ class Runner:
     @property
     def may_be_in_transaction(self) -> bool:
         """Whether a transaction is open, was lost unnoticed, or may be opened by a queued job."""
-        return bool(self.worker.pending or self.in_transaction or self.statements.lost_to)
+        if self.worker.pending or self.statements.lost_to:
+            return True
+        return self.statements.is_open if self.worker.is_stopped else self.raw.in_transaction
 
     @property
     def holds_write_lock(self) -> bool:

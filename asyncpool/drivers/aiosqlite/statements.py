@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sqlite3
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, dropwhile, islice
 from time import monotonic
 from typing import Any, TypeVar
 
 from asyncpool.base.errors import UncommittedWork
 from asyncpool.drivers.aiosqlite import pragmas, scripts
+from asyncpool.drivers.aiosqlite.control import error_code
 from asyncpool.drivers.aiosqlite.file import OpenFile
 from asyncpool.drivers.aiosqlite.refusals import ignored_pragma
 from asyncpool.drivers.aiosqlite.session import Session
@@ -40,6 +40,7 @@ class Statements:
 
     def __init__(self, session: Session, file: OpenFile) -> None:
         self.session, self.raw, self.file = session, session.raw, file
+        self.control, self.counters = session.control, session.counters
         #: Each of these holds a snapshot, which a rollback does not release.
         self.half_read: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
         self.is_managed = False  # inside `Pool.transaction`
@@ -49,32 +50,28 @@ class Statements:
         # with it every thread, for as long as a statement runs.
         self.is_open = self.holds_write_lock = False
         self.total_changes = 0
-        self._was_interrupted = False  # during the running job
-        # These three are about the current transaction.
+        self.was_interrupted = False  # during the running job
+        # These two are about the current transaction.
         self._began_with_lock = self._tried_to_write = False
-        self._changes_before = 0
 
     def attempt(
-        self,
-        work: Callable[..., T],
-        args: tuple[Any, ...],
-        polls: bool,
-        read_only: bool,
-        is_shortcut: bool,
+        self, work: Callable[..., T], args: tuple[Any, ...], polls: bool, read_only: bool
     ) -> T:
         """Do a borrower's `work`. With `polls`, this may raise `Busy`."""
-        raw, session = self.raw, self.session
+        raw, session, control, counters = self.raw, self.session, self.control, self.counters
         if self.lost_to is not None:
             raise UncommittedWork(f"SQLite rolled the transaction back after {self.lost_to}")
         was_open, began = raw.in_transaction, 0.0
         has_work_to_lose = was_open and self._has_changed()
+        if not was_open:
+            self._forget_transaction()
+        lock_wait = _POLL if polls else None
+        forbids_writes = read_only or session.stays_read_only or None
         try:
-            # Zeroing takes time, so it is done only if SQL or a cursor may show the counters.
-            if session.calls_counters or (session.may_have_rowid and not (is_shortcut or was_open)):
-                self._zero_counters()
-            if not was_open:
-                self._forget_transaction()
-            session.set_mode(_POLL if polls else None, read_only or session.stays_read_only)
+            if lock_wait is not control.lock_wait or forbids_writes is not control.read_only:
+                control.set_mode(lock_wait, forbids_writes)
+            if counters.are_called:
+                counters.zero()
             began = monotonic()
             result = work(*args)
         except sqlite3.Error as error:
@@ -84,18 +81,17 @@ class Statements:
             if session.needs_rerun:
                 session.needs_rerun = False
                 if not was_open:
-                    self._end_transaction()
-                if not (session.calls_counters and session.has_old_counters):
+                    self.control.roll_back()
+                if not (counters.are_called and counters.are_old):
                     polls = read_only = False  # it is a PRAGMA that the mode gets in the way of
-                return self.attempt(work, args, polls, read_only, is_shortcut)
-            if session.lock_wait is not None and error_code(error) in _LOCK_ERRORS:
+                return self.attempt(work, args, polls, read_only)
+            if control.lock_wait is not None and error_code(error) in _LOCK_ERRORS:
                 if not was_open:
-                    self._end_transaction()
+                    self.control.roll_back()
                     raise Busy(error) from None
                 # Where waiting would be a deadlock, SQLite refuses without sleeping first.
                 if raw.in_transaction and monotonic() - began >= _POLL:
                     raise Busy(error) from None
-            session.may_have_rowid = True  # even an insert that failed leaves one
             if was_open:
                 self._note_if_lost(error, has_work_to_lose)
             else:
@@ -105,20 +101,16 @@ class Statements:
             self.file.check()
         elif not raw.in_transaction and self._has_changed():
             self.file.check()
-            self.file.limit_wal(session, lambda: self._was_interrupted)
+            self.file.limit_wal(control, lambda: self.was_interrupted)
         return result
 
-    def _zero_counters(self) -> None:
-        if self.session.has_old_counters:
-            self.session.zero_counters()
-            self._changes_before = self.raw.total_changes
-
     def _forget_transaction(self) -> None:
-        self._changes_before = self.raw.total_changes
+        self.counters.before_transaction = self.raw.total_changes
         self._began_with_lock = self._tried_to_write = self.session.altered_schema = False
 
     def _has_changed(self) -> bool:
-        return self.session.altered_schema or self.raw.total_changes != self._changes_before
+        changed_rows = self.raw.total_changes != self.counters.before_transaction
+        return changed_rows or self.session.altered_schema
 
     def _note_if_lost(self, error: sqlite3.Error, had_work: bool) -> None:
         """Some errors end the whole transaction. The borrower may catch one and go on."""
@@ -127,15 +119,17 @@ class Statements:
 
     def interrupt(self) -> None:
         """Stop the running job. This is called from the loop."""
-        self._was_interrupted = True
+        self.was_interrupted = True
         self.raw.interrupt()
 
     def after_job(self) -> None:
         """Update what the loop may read while a later job runs."""
-        if self._was_interrupted:
-            self._was_interrupted = False
+        if self.was_interrupted:
+            self.was_interrupted = False
             self.close_cursors()  # nothing else runs while one is open
-        self.is_open, self.total_changes = self.raw.in_transaction, self.session.total_changes()
+        self.is_open, self.total_changes = self.raw.in_transaction, self.counters.total_changes()
+        if self.counters.is_attached and not (self.is_open or self.half_read):
+            self.counters.detach()
         self.holds_write_lock = self.is_open and (self._began_with_lock or self._wrote_to_file())
 
     def _wrote_to_file(self) -> bool:
@@ -149,12 +143,10 @@ class Statements:
         try:
             cursor.execute(sql, parameters)
         except sqlite3.OperationalError as error:
-            if error_code(error) != sqlite3.SQLITE_ERROR or self.session.compiles(sql):
+            if error_code(error) != sqlite3.SQLITE_ERROR or self.control.compiles(sql):
                 raise
-            self.session.reread_schema()
+            self.control.reread_schema()
             cursor.execute(sql, parameters)
-        if cursor.lastrowid:
-            self.session.may_have_rowid = True
         if cursor.rowcount >= 0:
             self._tried_to_write = True
         elif not was_open and self.raw.in_transaction:
@@ -167,24 +159,25 @@ class Statements:
         """`first` keeps a row for the next attempt. Past that row there can be none."""
 
         def stop_polling() -> Iterator[Any]:
-            self._tried_to_write = self.session.may_have_rowid = True
-            self.session.set_mode(None, self.session.stays_read_only)
+            self._tried_to_write = True
+            self.control.set_mode(None, self.control.read_only)
             yield from ()
 
         first += islice(rest, 1 - len(first))
-        cursor.executemany(sql, chain(first, stop_polling(), rest))
+        rows = chain(first, stop_polling(), rest)
+        self.counters.watch(type(cursor).executemany, cursor, sql, rows)
 
     def executescript(self, cursor: sqlite3.Cursor, script: str) -> None:
         """sqlite3 commits before a script, which must not happen in `Pool.transaction`."""
         if self.is_managed:
-            self._run_in_transaction(cursor, scripts.parse(script))
+            self.run_in_transaction(cursor, scripts.parse(script))
             cursor.fetchall()
             return
         self.raw.commit()
         self.file.check()
         self._forget_transaction()
         try:
-            self._run_as_written(cursor, script)
+            self.run_as_written(cursor, script)
         except sqlite3.Error:
             if not self.raw.in_transaction:
                 self._forget_transaction()  # what the script changed before is committed
@@ -193,13 +186,17 @@ class Statements:
     def execute_fetchall(self, sql: str, parameters: Any) -> list[Any]:
         cursor = self.raw.cursor()
         try:
-            return self.execute(cursor, sql, parameters).fetchall()
+            return self.counters.watch(self._execute_and_read, cursor, sql, parameters)
         finally:
             cursor.close()
 
+    def _execute_and_read(self, cursor: sqlite3.Cursor, sql: str, parameters: Any) -> list[Any]:
+        return self.execute(cursor, sql, parameters).fetchall()
+
     def execute_insert(self, sql: str, parameters: Any) -> Any:
         self.execute_fetchall(sql, parameters)
-        return self.raw.execute("SELECT last_insert_rowid()").fetchone()
+        rowid = 0 if self.counters.are_old else self.raw.execute("SELECT 1").lastrowid
+        return self.raw.execute('SELECT ? AS "last_insert_rowid()"', (rowid,)).fetchone()
 
     def fetch(self, cursor: sqlite3.Cursor, count: int | None) -> list[Any]:
         """Read on in a half-read cursor."""
@@ -218,129 +215,57 @@ class Statements:
         self.lost_to = None
         self.raw.rollback()
 
-    # For `Pool.transaction` and the shortcuts, such as `Pool.execute`
+    # For `Pool.transaction`
 
     def begin(self, readonly: bool, settings: Mapping[str, str]) -> None:
-        session = self.session
+        control = self.control
         if settings:
-            session.set_mode()
+            control.set_mode()
             # First, as SQLite ignores or refuses some of them inside a transaction.
             for name, value in settings.items():
-                self.pragmas_before.setdefault(name, session.pragma(name))
-                session.set_pragma(name, value)
-            session.set_mode(_POLL)
+                self.pragmas_before.setdefault(name, control.pragma(name))
+                control.set_pragma(name, value)
+            control.set_mode(_POLL)
         self.raw.execute("BEGIN" if readonly else "BEGIN IMMEDIATE")
         self.is_managed = True
-        self._began_with_lock, session.stays_read_only = not readonly, readonly
+        self._began_with_lock, self.session.stays_read_only = not readonly, readonly
 
-    def run_and_commit(
-        self, sql: str, parameters: Any, take: Callable[[sqlite3.Cursor], Any] | None, writes: bool
-    ) -> Any:
-        """Run a statement or a script. Returns what `take` reads, or else the row count."""
-        cursor, session = self.raw.cursor(), self.session
-        session.is_lone_statement = True
-        try:
-            try:
-                self.execute(cursor, sql, parameters)
-            except sqlite3.DatabaseError as error:
-                may_be_script = isinstance(error, sqlite3.ProgrammingError) or session.refusal
-                if parameters or not may_be_script or len(script := scripts.parse(sql)) < 2:
-                    raise
-                session.refusal = None
-                self._run_script(cursor, script)
-            rows = None if take is None else take(cursor)
-            if writes:
-                deque(cursor, maxlen=0)  # closing it early would hide an error in its last step
-            result = cursor.rowcount if take is None else rows
-        finally:
-            session.is_lone_statement = False
-            cursor.close()
-        if self.raw.in_transaction:
-            self._commit_unless_locked()
-        return result
+    # For scripts
 
-    def run_many_and_commit(self, sql: str, rows: Iterable[Any]) -> None:
-        """Run a statement for each row, as one transaction. No row is taken before the lock."""
-        self._lock_and_stop_polling()
-        self.session.may_have_rowid = True
-        self.raw.executemany(sql, rows)
-        self._commit_unless_locked()
-
-    def _run_script(self, cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
-        """Run a script as one transaction, unless it has its own."""
-        # PRAGMAs at the top go first, as SQLite ignores or refuses some inside a transaction.
-        body = list(dropwhile(lambda statement: statement.is_setting, script))
-        self.session.is_lone_statement = not body
-        self._run_each(cursor, script[: len(script) - len(body)])
-        if not body:
-            return
-        cursor.fetchall()
-        self._lock_and_stop_polling()
-        if not any(statement.is_begin for statement in body):
-            self._run_in_transaction(cursor, body)
-            return
-        self._end_transaction()  # it only served to wait for the lock
-        self._run_as_written(cursor, "".join(statement.sql for statement in body[:-1]))
-        was_open = self.raw.in_transaction
-        cursor.execute(body[-1].sql)
-        if was_open and self.raw.in_transaction:
-            raise UncommittedWork("the script's last transaction has no COMMIT; it was rolled back")
-
-    def _run_as_written(self, cursor: sqlite3.Cursor, script: str) -> None:
+    def run_as_written(self, cursor: sqlite3.Cursor, script: str) -> None:
         # Here no statement can be run again, so nothing may be out of date.
-        self._zero_counters()
-        self.session.reread_schema()
-        self.session.may_have_rowid = True
+        self.counters.zero()
+        self.control.reread_schema()
         cursor.executescript(script)
 
-    def _run_in_transaction(self, cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
+    def run_in_transaction(self, cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
         # Turning foreign keys on again at the very end is the one change that may be ignored.
         is_on = self.session.switches["foreign_keys"]
         for statement in dropwhile(lambda last: last.is_setting, reversed(script)):
             value = statement.value if statement.is_setting else None
             if statement.name == "foreign_keys" and value and pragmas.is_on(value) != is_on:
                 raise ignored_pragma(value)
-        self._run_each(cursor, script)
+        self.run_each(cursor, script)
 
-    def _run_each(self, cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
+    def run_each(self, cursor: sqlite3.Cursor, script: list[scripts.Statement]) -> None:
         """The rows of the last statement are left in `cursor`."""
+        self.counters.zero()  # no statement can be run again, so nothing may be out of date
         for statement in script:
             cursor.fetchall()
-            try:
-                self.execute(cursor, statement.sql, ())
-            except sqlite3.Error:
-                if not (self.session.needs_rerun and self.session.lock_wait is None):
-                    raise
-                self.session.needs_rerun = False  # of this statement alone, not the script
-                self._zero_counters()
-                self.execute(cursor, statement.sql, ())
-
-    def _lock_and_stop_polling(self) -> None:
-        self.raw.execute("BEGIN IMMEDIATE")
-        self.session.set_mode()  # what follows cannot be tried again
-
-    def _commit_unless_locked(self) -> None:
-        if self._was_interrupted:
-            raise sqlite3.OperationalError("interrupted")
-        try:
-            self.raw.commit()
-        except sqlite3.OperationalError as error:
-            # Without WAL, readers hold up a commit. The caller then waits for them.
-            if error_code(error) != sqlite3.SQLITE_BUSY or not self.raw.in_transaction:
-                raise
+            self.execute(cursor, statement.sql, ())
 
     # For the end of a lease
 
     def end_lease(self) -> bool:
         """End everything that a lease has left going, and tell whether writes were lost."""
-        session = self.session
+        session, control = self.session, self.control
         self.close_cursors()  # SQLite counts a statement's changes when it ends
         lost_work = self.lost_to is not None or (self.raw.in_transaction and self._has_changed())
-        self._end_transaction()
+        self.control.roll_back()
         self.lost_to, self.is_managed, session.stays_read_only = None, False, False
         while self.pragmas_before:
-            session.set_mode()
-            session.set_pragma(*self.pragmas_before.popitem())
+            control.set_mode()
+            control.set_pragma(*self.pragmas_before.popitem())
         return lost_work
 
     def close_cursors(self) -> None:
@@ -348,16 +273,8 @@ class Statements:
             cursor.close()
         self.half_read.clear()
 
-    def _end_transaction(self) -> None:
-        if self.raw.in_transaction:
-            self.session.execute("ROLLBACK")
-
     def close(self) -> None:
         self.close_cursors()
-        self.file.before_close(self.session)
+        self.file.before_close(self.control)
         self.raw.close()
-
-
-def error_code(error: BaseException) -> int:
-    """SQLite's extended result code, or 0 for an error that has none."""
-    return getattr(error, "sqlite_errorcode", 0)
+        self.counters.close()

@@ -173,6 +173,88 @@ async def test_scripts_and_batches_see_no_old_counters(single, how):
     assert len(await single.fetch("pragma database_list")) == 1
 
 
+KINDS_OF_WRITE = [
+    "insert into other values (777)",  # the same rowid as the last borrower's
+    "insert into other values (777) returning id",
+    "with one as (select 777) insert into other select * from one",
+    "insert into other values (777) on conflict do nothing",
+    "insert into words (rowid, w) values (777, 'a')",
+    "insert into keyed values (1)",
+    "insert or fail into other values (5), (5)",
+    "insert into shown values (1)",
+    "insert or ignore into items values (1, '')",
+    "insert into items values (1, '') on conflict do update set name = ''",
+    "update items set name = 'into'",
+    "select 'into'",
+]
+
+
+@pytest.mark.parametrize("sql", KINDS_OF_WRITE)
+@pytest.mark.parametrize("method", ["execute", "execute_insert", "executemany"])
+async def test_the_counters_are_as_on_a_new_connection(single, path, sql, method):
+    async def look(conn):
+        await conn.execute("update items set name = 'some' where id < 3")
+        with contextlib.suppress(sqlite3.ProgrammingError, sqlite3.IntegrityError):
+            result = await getattr(conn, method)(sql, [()] if method == "executemany" else ())
+            if method == "execute":
+                await result.fetchall()
+            seen.append(getattr(result, "lastrowid", result))
+        seen.append((await conn.execute("select 1")).lastrowid)
+        seen.append(await conn.execute_fetchall(COUNTERS))
+        await conn.rollback()
+
+    await single.execute("""
+        create table other (id integer primary key); create virtual table words using fts5(w);
+        create table keyed (k primary key) without rowid; create view shown as select 1 as k;
+        create trigger a after insert on keyed begin insert into counter values (1); end;
+        create trigger b instead of insert on shown begin insert into counter values (1); end;
+        insert into items values (777, 'mine')
+    """)
+    seen = []
+    async with single.acquire() as conn:
+        await look(conn)
+    pooled, seen = seen, []
+    async with aiosqlite.connect(path) as conn:
+        await look(conn)
+    assert pooled == seen
+
+
+async def test_zeroing_the_counters_disturbs_nothing(open_pool, tmp_path):
+    pool = await open_pool(tmp_path / "new.db", max_size=1, settings={"encoding": "utf-16le"})
+    await pool.execute("create table t (id integer primary key)")
+    await pool.executemany("insert into t values (?)", [(n,) for n in range(50)])
+    async with pool.transaction() as conn:
+        half_read = await conn.execute("select * from t")
+        await conn.execute("savepoint a")
+        assert (
+            await conn.execute("insert into t values (1) on conflict do nothing")
+        ).lastrowid == 0
+        await conn.execute("rollback to a")
+        assert len(await half_read.fetchall()) == 50
+        await conn.execute("insert into t values (50)")
+    async with pool.acquire() as conn:
+        await conn.execute("pragma query_only = on")
+        assert await conn.execute_fetchall(COUNTERS) == [(0, 0, 0)]
+        assert await conn.execute_fetchall("pragma query_only") == [(1,)]
+        assert len(await conn.execute_fetchall("pragma database_list")) == 1
+
+
+@pytest.mark.parametrize("before", [str, bytes, lambda data: data.decode("latin-1")])
+@pytest.mark.parametrize("after", [str, bytes, lambda data: data.decode(errors="replace")])
+async def test_text_factory_may_be_set_after_execute(single, path, before, after):
+    async def read(conn):
+        conn.text_factory = before
+        cursor = await conn.execute("values ('é', x'61', 1), (cast(x'ff' as text), null, 2)")
+        conn.text_factory = after
+        try:
+            return await cursor.fetchall()
+        except sqlite3.OperationalError as error:
+            return str(error).startswith("Could not decode to UTF-8")
+
+    async with single.acquire() as pooled, aiosqlite.connect(path) as plain:
+        assert repr(await read(pooled)) == repr(await read(plain))
+
+
 async def test_a_borrower_cannot_reach_the_pools_state(single, path):
     async with single.acquire() as conn, aiosqlite.connect(path) as plain:
         names = {name for name in dir(conn) if not name.startswith("_")}

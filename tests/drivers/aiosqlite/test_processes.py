@@ -118,6 +118,30 @@ async def test_memory_leaves_nothing_on_disk_after_a_kill(number):
         await eventually(lambda: not folder.exists())
 
 
+async def test_without_a_shell_the_next_pool_removes_it(open_pool, tmp_path, monkeypatch):
+    program = """
+        import subprocess, tempfile
+
+        def no_shell(*args, **kwargs):
+            raise FileNotFoundError
+
+        async def main():
+            async with asyncpool.create_pool("sqlite://") as pool:
+                print((await pool.fetchrow("pragma database_list"))[2])
+                await asyncio.Event().wait()
+
+        subprocess.Popen, tempfile.tempdir = no_shell, sys.argv[1]
+        asyncio.run(main())
+    """
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with python(program, tmp_path) as process:
+        theirs = Path(process.stdout.readline().strip())
+        ours = Path((await (await open_pool("sqlite://")).fetchrow("pragma database_list"))[2])
+        assert theirs.exists()
+    await open_pool("sqlite://")
+    assert (theirs.parent.exists(), ours.exists()) == (False, True)
+
+
 async def test_a_fork_does_not_wait_for_a_long_query(single, monkeypatch):
     loop, started, resume = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
 

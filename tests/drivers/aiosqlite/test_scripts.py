@@ -151,6 +151,24 @@ async def test_a_dump_loads(open_pool, path, shop):
     assert dump(shop) == dump(path)
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        "",  # orders comes before users
+        "drop table orders; create table v (id integer primary key, boss references v);"
+        "insert into v values (1, 2), (2, null)",
+    ],
+)
+async def test_a_dump_may_fill_a_child_before_its_parent(open_pool, tmp_path, after, more):
+    lines, pool = after(more)[0], await open_pool(tmp_path / "new.db", max_size=1)
+    orphan = [line for line in lines if not line.endswith(("(2,'b');", "(2,NULL);"))]
+    with pytest.raises(sqlite3.IntegrityError, match="foreign_keys = off"):
+        await pool.execute("\n".join(orphan))
+    await pool.execute("\n".join(lines))
+    assert dump(tmp_path / "new.db")[0] == lines
+    assert await pool.fetchval("pragma foreign_keys") == 1
+
+
 async def test_a_script_is_read_once(pool, monkeypatch):
     lengths, is_complete = [], sqlite3.complete_statement
     monkeypatch.setattr(
