@@ -6,6 +6,7 @@ than twice as fast.
 
 from __future__ import annotations
 
+import contextlib
 import sqlite3
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -71,6 +72,17 @@ class Cursor(aiosqlite.Cursor):
             await self._runner.worker.call(self._close)
         else:
             self._close()
+
+    def __del__(self) -> None:
+        # Freeing a half-read cursor waits for any running statement, which would block the loop.
+        if self._has_more:
+            statements, busy = self._runner.statements, self._runner.worker.busy
+            if busy.acquire(blocking=False):
+                with contextlib.suppress(sqlite3.Error):  # the connection has been closed
+                    statements.close_cursor(self._raw)
+                busy.release()
+            else:
+                statements.dropped.append(self._raw)
 
     async def _fetch(self, count: int | None) -> list[Any]:
         worker, is_enough = self._runner.worker, count is not None and count <= len(self._ahead)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sqlite3
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, dropwhile, islice
 from time import monotonic
@@ -42,7 +41,8 @@ class Statements:
         self.session, self.raw, self.file = session, session.raw, file
         self.control, self.counters = session.control, session.counters
         #: Each of these holds a snapshot, which a rollback does not release.
-        self.half_read: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
+        self.half_read: set[sqlite3.Cursor] = set()
+        self.dropped: list[sqlite3.Cursor] = []  # those of them that nobody can read any more
         self.is_managed = False  # inside `Pool.transaction`
         self.lost_to: str | None = None  # why SQLite rolled back on its own
         self.pragmas_before: dict[str, Any] = {}  # those that one transaction has changed
@@ -61,6 +61,8 @@ class Statements:
         raw, session, control, counters = self.raw, self.session, self.control, self.counters
         if self.lost_to is not None:
             raise UncommittedWork(f"SQLite rolled the transaction back after {self.lost_to}")
+        while self.dropped:
+            self.close_cursor(self.dropped.pop())
         was_open, began = raw.in_transaction, 0.0
         has_work_to_lose = was_open and self._has_changed()
         if not was_open:
@@ -268,10 +270,13 @@ class Statements:
             control.set_pragma(*self.pragmas_before.popitem())
         return lost_work
 
+    def close_cursor(self, cursor: sqlite3.Cursor) -> None:
+        cursor.close()
+        self.half_read.discard(cursor)
+
     def close_cursors(self) -> None:
         for cursor in list(self.half_read):
-            cursor.close()
-        self.half_read.clear()
+            self.close_cursor(cursor)
 
     def close(self) -> None:
         self.close_cursors()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sqlite3
+import threading
 
 import aiosqlite
 import pytest
@@ -98,6 +99,25 @@ async def test_a_half_read_cursor_is_closed(single, outsider):
     outsider.execute("update counter set n = 7")
     assert await single.fetchval("select n from counter") == 7
     assert await single.execute("update counter set n = 8") == 1
+
+
+async def test_dropping_a_cursor_does_not_wait_for_a_running_query(single, outsider):
+    loop, started, resume = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+
+    def slow():
+        loop.call_soon_threadsafe(started.set)
+        return resume.wait(5)
+
+    async with single.acquire() as conn:
+        await conn.create_function("slow", 0, slow)
+        half_read = await conn.execute(ITEMS)
+        query = asyncio.ensure_future(conn.execute_fetchall("select slow()"))
+        await started.wait()
+        del half_read
+        resume.set()
+        assert await query == [(True,)]
+        outsider.execute("update counter set n = 7")
+        assert await conn.execute_fetchall("select n from counter") == [(7,)]
 
 
 async def test_the_last_borrowers_rowid_is_not_shown(single):
