@@ -32,6 +32,7 @@ class Cursor(aiosqlite.Cursor):
     _failure: Exception | None = None  # met while reading ahead, and due after those rows
     _has_more = False  # SQLite's statement is still running
     _has_old_rowid = False
+    _ran_many = False  # sqlite3 then keeps the statement, though it has ended
 
     def __init__(self, conn: aiosqlite.Connection, runner: Runner) -> None:
         self._raw = runner.raw.cursor()
@@ -74,8 +75,8 @@ class Cursor(aiosqlite.Cursor):
             self._close()
 
     def __del__(self) -> None:
-        # Freeing a half-read cursor waits for any running statement, which would block the loop.
-        if self._has_more:
+        # Freeing a statement waits for any other that is running, which would block the loop.
+        if self._has_more or self._ran_many:
             statements, busy = self._runner.statements, self._runner.worker.busy
             if busy.acquire(blocking=False):
                 with contextlib.suppress(sqlite3.Error):  # the connection has been closed
@@ -127,8 +128,15 @@ class Cursor(aiosqlite.Cursor):
         counters = self._runner.statements.counters
         if self._ahead or self._has_more:
             self._forget()
-        counters.watch(self._execute_and_read_ahead, self._raw, sql, parameters)
-        self._has_old_rowid = counters.are_old
+        try:
+            counters.watch(self._execute_and_read_ahead, self._raw, sql, parameters)
+        except BaseException:
+            # A cursor that failed keeps its statement. See `__del__`.
+            with contextlib.suppress(sqlite3.Error):
+                self._raw.execute("")
+            raise
+        finally:
+            self._has_old_rowid = counters.are_old
 
     def _execute_and_read_ahead(self, cursor: sqlite3.Cursor, sql: str, parameters: Any) -> None:
         if self._runner.statements.execute(cursor, sql, parameters).description is None:
@@ -162,6 +170,7 @@ class Cursor(aiosqlite.Cursor):
 
     def _start_many(self, sql: str, first: list[Any], rest: Iterator[Any]) -> None:
         self._forget()
+        self._ran_many = True
         self._runner.statements.executemany(self._raw, sql, first, rest)
 
     def _close(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import sqlite3
 import threading
 
@@ -101,7 +102,15 @@ async def test_a_half_read_cursor_is_closed(single, outsider):
     assert await single.execute("update counter set n = 8") == 1
 
 
-async def test_dropping_a_cursor_does_not_wait_for_a_running_query(single, outsider):
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda cursor: cursor.execute(ITEMS),
+        lambda cursor: cursor.execute("select json('{')"),
+        lambda cursor: cursor.executemany("insert into items values (?, '')", [(1,)]),
+    ],
+)
+async def test_dropping_a_cursor_does_not_wait_for_a_running_query(single, outsider, use):
     loop, started, resume = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
 
     def slow():
@@ -110,10 +119,14 @@ async def test_dropping_a_cursor_does_not_wait_for_a_running_query(single, outsi
 
     async with single.acquire() as conn:
         await conn.create_function("slow", 0, slow)
-        half_read = await conn.execute(ITEMS)
+        cursor = await conn.cursor()
+        with contextlib.suppress(sqlite3.Error):
+            await use(cursor)
+        await conn.rollback()
         query = asyncio.ensure_future(conn.execute_fetchall("select slow()"))
         await started.wait()
-        del half_read
+        del cursor
+        gc.collect()
         resume.set()
         assert await query == [(True,)]
         outsider.execute("update counter set n = 7")
