@@ -11,6 +11,7 @@ from typing import Any
 import asyncmy
 from asyncmy.charset import charset_by_name
 from asyncmy.constants import CLIENT
+from asyncmy.errors import Error
 
 from asyncpool.base.errors import ConfigError
 from asyncpool.base.parsing import BOOLEANS, normalize_name
@@ -140,16 +141,7 @@ class Server:
             if keywords.get("ssl") is False:
                 raise ConfigError("connect_args has ssl=False, but the database URL asks for TLS.")
             keywords["ssl"] = keywords.get("ssl") or self._tls_context()
-        conn: private.Connection = asyncmy.Connection(**keywords)  # type: ignore[no-untyped-call, assignment]
-        private.record_sql(conn)
-        try:
-            await private.connect(conn, self._tls_context() if is_optional else None)
-            if "sock" not in keywords:
-                enable_keepalive(private.open_transport(conn).get_extra_info("socket"))
-        except BaseException:
-            private.abort(conn)
-            raise
-        return conn
+        return await _open(keywords, self._tls_context() if is_optional else None)
 
     def _tls_context(self) -> ssl.SSLContext:
         tls = self._tls
@@ -174,6 +166,24 @@ class Server:
                 ) from error
             self._context = context
         return self._context
+
+
+async def _open(
+    keywords: dict[str, Any], optional_tls: ssl.SSLContext | None
+) -> private.Connection:
+    conn: private.Connection = asyncmy.Connection(**keywords)  # type: ignore[no-untyped-call, assignment]
+    private.record_sql(conn)
+    try:
+        await private.connect(conn, optional_tls)
+        if "sock" not in keywords:
+            enable_keepalive(private.open_transport(conn).get_extra_info("socket"))
+    except BaseException as error:
+        private.abort(conn)
+        # An old server may offer only versions or ciphers of TLS that Python refuses.
+        if isinstance(error, Error) and optional_tls and private.failed_at(conn, optional_tls):
+            return await _open(keywords, None)
+        raise
+    return conn
 
 
 def _read_parameters(url: ServerUrl) -> dict[str, Any]:

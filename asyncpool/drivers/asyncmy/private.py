@@ -125,6 +125,11 @@ async def connect(conn: Connection, optional_tls: ssl.SSLContext | None) -> None
         del vars(conn)["_request_authentication"]
 
 
+def failed_at(conn: Connection, tls: ssl.SSLContext) -> bool:
+    """Tell whether a connect ended in the handshake for `tls`."""
+    return conn._ssl_context is tls and not conn._secure
+
+
 def record_sql(conn: Connection) -> None:
     """Keep all SQL that is sent from now until `take_recorded_sql`."""
     send, sent = conn._execute_command, list[str]()

@@ -90,6 +90,27 @@ async def test_tls_can_be_turned_off(open_pool, tls, query):
     assert not await cipher(await open_pool(server.url, connect_args={"ssl": False}))
 
 
+async def test_only_optional_tls_gives_way_to_a_server_with_old_ciphers(open_pool, tls):
+    pem = tls[0].folder / "server.pem"
+    server = MariaDB(tls_version="TLSv1.2", ssl_cipher="ECDHE-ECDSA-AES128-SHA")
+    own = server.folder / "server.pem"
+    own.write_bytes(pem.read_bytes())
+    server._options |= {"ssl_cert": own, "ssl_key": own}
+    with server:
+        pool = await open_pool(server.url)
+        assert not await cipher(pool)
+        await pool.close()
+        with pytest.raises(errors.OperationalError, match="Can't connect"):
+            await open_pool(f"{server.url}?ssl-mode=REQUIRED")
+
+
+async def test_a_refused_login_is_not_repeated_without_tls(tls, relay):
+    link = relay(tls[0].url_for(user="nobody", password="wrong"))
+    with pytest.raises(errors.OperationalError, match="denied"):
+        await asyncpool.create_pool(link.url).connector.connect()
+    assert link.attempts == 1
+
+
 async def test_optional_tls_does_not_replace_an_option_files_check(open_pool, tls, tmp_path):
     server, folder = tls
     (tmp_path / "my.cnf").write_text(f"[client]\nssl-ca={folder}/other.pem\n")
