@@ -58,11 +58,10 @@ async def check(url: str | None, timeout: float) -> Report:
     pool = from_env() if url is None else create_pool(url)
     config = pool.config
     url = clean_url(os.environ["DATABASE_URL"] if url is None else url)
-    scheme = scheme_of(url)
-    if scheme.startswith(("sqlite", "file")):
+    if scheme_of(url).startswith(("sqlite", "file")):
         pool, describe = _untouched_sqlite(url, pool), _sqlite
     else:
-        describe = _postgres if scheme.startswith("post") else _mysql
+        describe = _postgres if isinstance(pool.connector, PostgresConnector) else _mysql
     pool.reconfigure(max_size=1, min_idle=0, min_total=0, max_idle=None)
     pool.reconfigure(open_timeout=0, close_timeout=1)
     try:

@@ -130,11 +130,6 @@ def parse_server_url(url: object) -> ServerUrl:
     _refuse_ambiguous_at_sign(authority, path, query)
     credentials, _, host_list = authority.rpartition("@")
     user, colon, password = credentials.partition(":")
-    if not colon and re.search(r"[^\w.%+$~-]", user):
-        raise ConfigError(
-            "The user name in the database URL has a special character in it. "
-            f"Put a colon before the password, and {_ENCODE}."
-        )
     if password == "***":
         raise ConfigError(
             "The password in the database URL is a mask, as str() of a SQLAlchemy URL leaves it. "
@@ -145,6 +140,8 @@ def parse_server_url(url: object) -> ServerUrl:
     named = dict(pairs)
     has_secret_parameter = any(re.search(_SECRET_NAME, name, re.I) for name in named)
     _refuse_embedded_secret(*map(unquote, (user, host_list, path)))
+    if not colon and "password" not in named:
+        _refuse_mistyped_colon(user, host_list)
     listed = [_parse_host(entry) for entry in host_list.split(",")]
     named.pop("host", None)
     # SQLAlchemy repeats host= where libpq uses commas.
@@ -289,15 +286,26 @@ def _take_pool_options(named: dict[str, str]) -> dict[str, str]:
 
 def _refuse_ambiguous_at_sign(authority: str, path: str, query: str) -> None:
     """In `user:1/x@host`, the authority seems to be the host `user` and the port 1."""
-    items = query.split("&")
-    doubtful = [item for item in items if not (path and _MAY_HOLD_AT.fullmatch(item))]
-    names_login = {"user", "password"} <= {item.partition("=")[0] for item in items}
-    if re.fullmatch(r"(?!localhost:)[\w-]+:\d*", authority) and not names_login:
-        doubtful.append(items[-1])  # db:1/x?user=me@corp is also user db, password 1/x?user=me
-    before_last_at_sign = f"{authority}/{path}?{query}".rpartition("@")[0]
-    if "@" in path or (":" in before_last_at_sign and any("@" in text for text in doubtful)):
+    doubtful = [path]
+    doubtful += (item for item in query.split("&") if not (path and _MAY_HOLD_AT.fullmatch(item)))
+    has_colon = ":" in f"{authority}/{path}?{query}".rpartition("@")[0]
+    # Oracle's clients write user/password@host.
+    may_be_user = "@" in path and "@" not in authority and authority not in ("", "localhost")
+    if may_be_user or (has_colon and any("@" in text for text in doubtful)):
         raise ConfigError(
             f"The database URL has an @ after a / or ?, so its host is in doubt; {_ENCODE}."
+        )
+
+
+def _refuse_mistyped_colon(user: str, host: str) -> None:
+    """In `user;password@host` the password is part of the user name, which servers quote."""
+    name, _, domain = user.partition("@")
+    # Cloud logins with a token are me@corp.com, and Azure's are me@db on the host db.azure.com.
+    is_domain = re.fullmatch(r"([\w-]+\.)+[a-z]{2,}", domain) or host.startswith(f"{domain}.")
+    if re.search(r"[;,=&|#@\\\s\N{FULLWIDTH COLON}]", name if is_domain else user):
+        raise ConfigError(
+            "The user name in the database URL has a special character in it. "
+            f"Put a colon before the password, and {_ENCODE}."
         )
 
 

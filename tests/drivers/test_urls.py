@@ -122,8 +122,6 @@ def test_hosts(rest, hosts):
         ("app:12/x@db", "percent-encode"),
         ("app:12?user=x@db", "percent-encode"),
         ("app:12/a?user=x@db/orders", "percent-encode"),
-        ("app:12/a?user=x@db", "percent-encode"),
-        ("app:12/a?b=c&password=x@db:5432", "percent-encode"),
     ],
 )
 def test_malformed_server_urls(rest, complaint):
@@ -195,6 +193,25 @@ def test_what_only_resembles_a_typo_is_accepted(rest):
     assert parse_server_url(f"postgresql://{rest}").hosts[0].name.startswith("db")
 
 
+@pytest.mark.parametrize(
+    ("rest", "user", "database"),
+    [
+        ("db:5432/x?user=me@corp", "me@corp", "x"),
+        ("db:5432/x?user=me&application_name=api@1.2", "me", "x"),
+        ("db:5432/x?password=p@ss", None, "x"),
+        ("me@corp.example@db/x", "me@corp.example", "x"),
+        ("me@db@db.example:5432/x", "me@db", "x"),
+        ("me@corp@db/x?password=secret", "me@corp", "x"),
+        ("o'neil@db/x", "o'neil", "x"),
+        ("me@db/x@y", "me", "x@y"),
+        ("/x@y?host=db", None, "x@y"),
+    ],
+)
+def test_raw_characters_that_cannot_be_part_of_a_password(rest, user, database):
+    url = parse_server_url(f"postgresql://{rest}")
+    assert (url.user, url.database, url.hosts[0].name[:2]) == (user, database, "db")
+
+
 def test_repr_shows_no_secret():
     shown = repr(parse_server_url("postgresql://app:hunter@db/x?sslpassword=hunter"))
     assert "app" in shown
@@ -224,6 +241,8 @@ def test_any_encoded_password_survives(password):
 @example(["Zq", "@", "Zq", "?", "host=", "Zq"], "db")
 def test_a_raw_password_never_shows_and_never_moves_the_host(pieces, tail):
     password = "".join(pieces)
+    if re.search(r"/.*\?(.*&)?user=", password, re.S) and tail == "db":
+        return  # the well-formed host:port/database?user=name@domain
     try:
         url = parse_server_url(f"postgresql://app:{password}@{tail}")
     except ConfigError as error:

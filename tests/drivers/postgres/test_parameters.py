@@ -48,7 +48,6 @@ async def arguments_for(url):
         ("prepared_statement_cache_size=7", {"statement_cache_size": 7}),
         ("prepareThreshold=0", {"statement_cache_size": 0}),
         ("socketTimeout=2", {"command_timeout": 2}),
-        ("targetServerType=secondary", {"target_session_attrs": "read-only"}),
         ("channelBinding=require", {"ssl": True}),
         ("workaround=supabase-pooler.vercel&supa=base-pooler.x&reconnect=true", {}),
         ("channel_binding=prefer&gssencmode=disable&reWriteBatchedInserts=true&keepalives=1", {}),
@@ -56,6 +55,11 @@ async def arguments_for(url):
 )
 async def test_parameters_become_asyncpg_keywords(query, keywords):
     assert await arguments_for(f"postgresql://db?{query}") == {"host": "db", **keywords}
+
+
+async def test_jdbcs_kinds_of_server(ask, primary, standby):
+    url = f"postgresql://postgres@127.0.0.1:{primary.port},127.0.0.1:{standby.port}/postgres"
+    assert await ask(f"{url}?targetServerType=secondary", PORT) == standby.port
 
 
 async def test_jdbc_ssl_verifies_the_server_unless_told_not_to():
