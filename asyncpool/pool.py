@@ -32,14 +32,15 @@ from asyncpool.core.engine import Engine
 from asyncpool.core.health import check_health
 from asyncpool.core.lease import Lease, Result
 from asyncpool.core.state import State, snapshot
+from asyncpool.sql.commits import ReportingLease, on_commit
 from asyncpool.sql.join import JoiningTransaction
 from asyncpool.sql.listen import Channels, Notification
 from asyncpool.sql.lock import Locks
 from asyncpool.sql.retry import TransactionOptions, run_with_retries
-from asyncpool.sql.transaction import OpenTransactions, Transaction, report_commit
+from asyncpool.sql.transaction import OpenTransactions, Transaction
 from asyncpool.sql.write_queue import WriteQueue
 
-_new_lease = Lease.new
+_new_lease, _new_reporting_lease = Lease.new, ReportingLease.new
 
 
 class Pool(Generic[Conn]):
@@ -149,7 +150,8 @@ class Pool(Generic[Conn]):
         `timeout` overrides `acquire_timeout`. `label` names the borrower in diagnoses.
         """
         limit = self._state.config.acquire_timeout if timeout is POOL_DEFAULT else _limit(timeout)
-        return _new_lease(self._engine.lender, limit, label, _getframe(1))
+        new = _new_lease if on_commit.get() is None else _new_reporting_lease
+        return new(self._engine.lender, limit, label, _getframe(1))
 
     async def release(self, conn: Conn) -> None:
         """Give back a connection from `await pool.acquire()`. Doing so twice is harmless."""
@@ -192,14 +194,11 @@ class Pool(Generic[Conn]):
 
     async def execute(self, sql: str, *args: Any) -> Any:
         """Run and commit one statement. Returns the driver's status or row count."""
-        result = await self._run(self._sql_connector().execute, sql, args, writes=True)
-        report_commit()
-        return result
+        return await self._run(self._sql_connector().execute, sql, args, writes=True)
 
     async def executemany(self, sql: str, rows: Iterable[Any]) -> None:
         """Run a statement for each row of arguments, and commit all of them or none."""
         await self._run(self._sql_connector().executemany, sql, rows, writes=True)
-        report_commit()
 
     async def fetch(self, sql: str, *args: Any) -> list[Any]:
         """Run and commit one statement, and return its rows."""
@@ -368,7 +367,8 @@ class Pool(Generic[Conn]):
         if self._write_queue is not None:
             return await self._write_queue.run(operation, sql, args, writes, caller)
         timeout = self._state.config.acquire_timeout
-        lease: Lease[Conn] = _new_lease(self._engine.lender, timeout, None, caller)
+        new = _new_lease if on_commit.get() is None else _new_reporting_lease
+        lease: Lease[Conn] = new(self._engine.lender, timeout, None, caller)
         async with lease:
             return await lease.call(operation, sql, args)
 

@@ -6,6 +6,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from sys import _getframe
 from types import FrameType
 from typing import Any, ClassVar, Generic, cast
 
@@ -18,8 +19,10 @@ from asyncpool import (
     Transaction,
     UncommittedWork,
 )
+from asyncpool.base.config import POOL_DEFAULT
 from asyncpool.base.connector import Conn
-from asyncpool.sql.transaction import isolation_level, on_commit
+from asyncpool.sql.commits import on_commit
+from asyncpool.sql.transaction import isolation_level
 from asyncpool.sql.write_queue import WriteLease
 
 #: A response with this status or a higher one tells the client that its request failed.
@@ -76,7 +79,8 @@ class RequestLease(Generic[Conn]):
             self.block = mode.transaction(pool)
             self.lease = self.block.lease
         else:
-            self.block = self.lease = pool.transaction().lease if will_write else pool.acquire()
+            lease = pool.new_lease(POOL_DEFAULT, None, _getframe(1), writes=will_write)
+            self.block = self.lease = lease
 
     @property
     def _connector(self) -> SqlConnector[Conn]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from asyncio import current_task
-from collections.abc import Awaitable, Callable, Mapping
-from contextvars import ContextVar
+from collections.abc import Awaitable, Mapping
 from types import TracebackType
 from typing import Any, Generic, TypeAlias
 
 from asyncpool.base.connector import Conn, SqlConnector
 from asyncpool.base.errors import ConfigError, UncommittedWork
 from asyncpool.core.lease import Lease
+from asyncpool.sql.commits import report_commit
 from asyncpool.sql.write_queue import WriteLease
 
 _ISOLATION_LEVELS = ("read_uncommitted", "read_committed", "repeatable_read", "serializable")
@@ -19,14 +19,6 @@ _ISOLATION_LEVELS = ("read_uncommitted", "read_committed", "repeatable_read", "s
 #: A pool's open transactions, oldest first, each with the tasks that may join it. This is not a
 #: context variable, because child tasks would inherit that.
 OpenTransactions: TypeAlias = "dict[Transaction[Any], tuple[object, ...]]"
-
-#: For wrappers: called when `Pool.transaction`, `execute` or `executemany` has committed a write.
-on_commit: ContextVar[Callable[[], object] | None] = ContextVar("asyncpool.on_commit", default=None)
-
-
-def report_commit() -> None:
-    if (callback := on_commit.get()) is not None:
-        callback()
 
 
 class Transaction(Generic[Conn]):

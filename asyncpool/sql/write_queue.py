@@ -13,6 +13,7 @@ from asyncpool.core.bag.handoff import Handoff
 from asyncpool.core.cleanup import Cleanup
 from asyncpool.core.engine import Engine
 from asyncpool.core.lease import Lease, Result
+from asyncpool.sql.commits import report_commit
 
 
 class WriteQueue:
@@ -51,7 +52,9 @@ class WriteQueue:
                 timeout = reader.time_left()
         writer = self.new_lease(timeout, None, caller)
         async with writer:
-            return await self.start_writing(writer, operation, sql, args)
+            result = await self.start_writing(writer, operation, sql, args)
+        report_commit()
+        return result
 
     async def enter(self, lease: Lease[Any]) -> None:
         """Wait until `lease` is the holder. Whatever happens, `leave` must follow."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -18,8 +19,9 @@ from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.util import await_only
 
 from asyncpool import ConfigError, ConnectionReleased, Lease, Pool, PoolDeadlock, PoolTimeout
+from asyncpool.base.config import POOL_DEFAULT
 from asyncpool.integrations.sqlalchemy.private import DisconnectAwarePool
-from asyncpool.sql.transaction import report_commit
+from asyncpool.sql.commits import report_commit
 
 _NOT_THE_USER = ("sqlalchemy.", "sqlmodel.", "contextlib")
 _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_GENERATOR
@@ -86,10 +88,7 @@ class LeasingDialect(DefaultDialect):
     def connect(self, *args: Any, **keywords: Any) -> Any:
         if args or keywords:
             raise ConfigError("a do_connect listener has no effect; see the pool's connect_args")
-        lease = self.source.acquire()
-        if (caller := _awaiting_frame()) is not None:
-            lease.borrowed_by(caller)
-        del caller  # a frame would keep all of the user's locals for as long as this one waits
+        lease = self.source.new_lease(POOL_DEFAULT, None, _awaiting_frame() or sys._getframe())
         try:
             handle = await_only(lease)
         except PoolTimeout as error:
