@@ -124,18 +124,29 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
     ) -> PoolerMode | None:
         if await session.backend_pid() == session.announced_pid:
             return None
+        config = self.config
+        sets_state = config.settings or config.init
         # With no connection left, the pooler may have restarted in another mode.
-        if self._found_mode is None or not self._sessions:
+        if self._found_mode is not None and (self._sessions or not sets_state):
+            return self._found_mode
 
-            async def connect() -> Session:
-                return self._session(await self._open(arguments))
+        async def connect() -> Session:
+            return self._session(await self._open(arguments))
 
-            mode = await poolers.find_mode(session, connect)
-            if self._found_mode != "transaction":
-                self._found_mode = mode
-                if mode == "transaction":
-                    message = "%s: %s. Sessions cannot be reset there; pass pgbouncer=True"
-                    _logger.warning(message, self.config.name, _FOUND_TRANSACTION_MODE)
+        try:
+            mode = await poolers.find_mode(session, connect, (config.connect_timeout or 10) / 2)
+        except poolers.NoSecondClient as error:
+            if not sets_state:
+                return "session"  # the reset is then run, which is the safe mistake
+            raise ConnectionError(
+                "before it sets anything through a pooler, the pool needs a second connection for "
+                f"a moment, to find the pooler's mode. That failed: {error.__cause__!r}"
+            ) from error.__cause__
+        if self._found_mode != "transaction":
+            self._found_mode = mode
+            if mode == "transaction":
+                message = "%s: %s. Sessions cannot be reset there; pass pgbouncer=True"
+                _logger.warning(message, config.name, _FOUND_TRANSACTION_MODE)
         return self._found_mode
 
     async def _set_up(self, session: Session, config: Config) -> None:

@@ -17,15 +17,22 @@ STARTUP_SETTINGS_QUERY = (
 # Several, as a pooler may be several processes that share no sessions with each other.
 _OTHER_CLIENTS = 3
 _QUEUED_AFTER = 1.0
+# How much later than another an answer may be read, if it was sent first.
+_READ_LATE_BY = 0.05
+
+
+class NoSecondClient(Exception):
+    """The mode cannot be found, as only one client got in. The cause says why."""
 
 
 async def find_mode(
-    first: PostgresSession, connect: Callable[[], Awaitable[PostgresSession]]
+    first: PostgresSession, connect: Callable[[], Awaitable[PostgresSession]], timeout: float
 ) -> PoolerMode:
     """Watch which sessions a few clients get, as a pooler tells its mode only to administrators.
 
     In session mode each client keeps one to itself. Otherwise a client soon gets another's (the
-    last one used is handed out first), or a second one (they are handed out in rotation).
+    last one used is handed out first), or a second one (they are handed out in rotation). No client
+    is added after `timeout`, or once the pooler is at a limit.
     """
     pids: dict[PostgresSession, int] = {}
 
@@ -33,23 +40,36 @@ async def find_mode(
         pid = await client.backend_pid()
         return pids.setdefault(client, pid) != pid or len(set(pids.values())) < len(pids)
 
+    async def answers(client: PostgresSession) -> bool | None:
+        try:
+            return await has_moved(client)
+        except Exception:
+            return None
+
+    deadline = asyncio.get_running_loop().time() + timeout
     # This changes nothing, but some proxies reserve a session for a client once it has run SET.
     await first.run("SET application_name FROM CURRENT")
     with contextlib.ExitStack() as others:
         for _ in range(_OTHER_CLIENTS):
+            if await has_moved(first) or await has_moved(first):
+                return "transaction"
             try:
-                other = await connect()
-            except Exception:
-                if not pids:
-                    raise
-                break  # at the pooler's limit on clients
+                async with asyncio.timeout_at(deadline):
+                    other = await connect()
+            except Exception as error:
+                if len(pids) == 1:
+                    raise NoSecondClient from error
+                break
             others.callback(other.abort)
-            try:
-                for client in (first, first, other, first, other):
-                    async with asyncio.timeout(_QUEUED_AFTER if client is other else None):
-                        if await has_moved(client):
-                            return "transaction"
-            except TimeoutError:
-                # No session is free. Only one that is reserved lets `first` pass the queue.
-                return "transaction" if await has_moved(first) else "session"
+            for _ in range(2):
+                answer = asyncio.create_task(answers(other), name="asyncpool pooler")
+                others.callback(answer.cancel)
+                await asyncio.wait([answer], timeout=min(_QUEUED_AFTER, timeout / 2))
+                if (answer.done() and answer.result()) or await has_moved(first):
+                    return "transaction"
+                await asyncio.wait([answer], timeout=_READ_LATE_BY)
+                if not answer.done() or answer.result() is None:
+                    return "session"  # only a session of its own lets `first` pass the queue
+                if answer.result():
+                    return "transaction"
     return "session"

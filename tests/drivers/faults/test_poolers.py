@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from asyncpool import ConfigError
+from asyncpool.drivers.postgres import poolers
 from tests.drivers.conformance.drivers import POSTGRES, on
 from tests.rig import PgBouncer
 from tests.rig.ports import HOST, with_port
@@ -81,6 +82,56 @@ async def test_session_mode_is_not_mistaken_while_a_pool_fills(db, postgres):
         pool = await filled(await db.open(pooler.route(db.url), **options))
         assert set(await asyncio.gather(*(pool.fetchval(WHO) for _ in range(8)))) == {"pg_monitor"}
         await pool.close()
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"max_client_conn": 1},
+        {"default_pool_size": 1},
+        {"default_pool_size": 1, "query_wait_timeout": 0.05},
+    ],
+    ids=["one client", "one session", "waiters are refused"],
+)
+async def test_a_plain_pool_opens_at_the_limits_of_session_mode(db, postgres, limit):
+    with PgBouncer(postgres, pool_mode="session", **limit) as pooler:
+        pool = await db.open(pooler.route(db.url), max_size=1, connect_timeout=1, open_timeout=10)
+        await pool.execute("set role pg_monitor")
+        assert await pool.fetchval(WHO) == "postgres"
+        await pool.close()
+
+
+async def test_no_state_is_set_through_a_pooler_that_admits_one_client(db, postgres):
+    with PgBouncer(postgres, max_client_conn=1, server_round_robin=0) as pooler:
+        with pytest.raises(ConnectionError, match=r"second connection.*max_client_conn"):
+            await db.open(pooler.route(db.url), settings={"role": "pg_monitor"}, open_timeout=0.5)
+
+
+async def test_a_busy_pooler_is_not_mistaken_for_session_mode(db, postgres, monkeypatch):
+    """Another client takes the only session just as the pool's second connection asks for it."""
+    find_mode = poolers.find_mode
+
+    async def interrupted(first, connect, timeout):
+        async def connect_late():
+            other = await connect()
+            await stranger.execute("select 1")
+            commits.append(asyncio.create_task(commit_later()))
+            return other
+
+        return await find_mode(first, connect_late, timeout)
+
+    async def commit_later():
+        await asyncio.sleep(0.2)
+        await stranger.commit()
+
+    monkeypatch.setattr(poolers, "find_mode", interrupted)
+    monkeypatch.setattr(poolers, "_QUEUED_AFTER", 0.02)
+    with PgBouncer(postgres, default_pool_size=1) as pooler:
+        url, commits = pooler.route(db.url), []
+        async with await psycopg.AsyncConnection.connect(url) as stranger:
+            with pytest.raises(ConfigError, match="transaction mode"):
+                await db.open(url, max_size=1, settings={"role": "pg_monitor"})
+            await asyncio.gather(*commits)
 
 
 @pytest.fixture
