@@ -43,6 +43,10 @@ class Admission:
         if (share := self._state.share) is not None:
             lease.place = share.budget.next_place(lease.since)
         queue.enter(lease, timeout)
+        if lease.is_dedicated:  # any number of tasks may wait for it, with connections in hand
+            if share is not None:
+                lease.place = next(iter(queue.waiters.values())).place
+            queue.move_to_front(lease)
         if queue is bag.handoff and (bag.idle or len(bag.entries) < config.max_size):
             self._filler.balance()
         else:

@@ -17,7 +17,7 @@ from asyncpool.sql.transaction import Transaction, rolled_back
 class JoiningTransaction(Transaction[Conn]):
     """A savepoint in the task's transaction if it has one, and otherwise a plain transaction."""
 
-    __slots__ = ("_outer", "_depth", "_task")
+    __slots__ = ("_outer", "_depth", "_name", "_task")
 
     def find_outer(self) -> Transaction[Conn] | None:
         """The innermost transaction that the current task has open on the pool."""
@@ -33,7 +33,13 @@ class JoiningTransaction(Transaction[Conn]):
         self._require_same_options(outer)
         self.lease.task = self._task = asyncio.current_task()
         self._depth = outer.savepoints + 1
-        await self._run(outer, "SAVEPOINT")
+        # MySQL would replace a savepoint of the same name, not nest the two.
+        self._name = f"asyncpool_join_{self._depth + outer.stray_savepoints}"
+        try:
+            await self._run(outer, "SAVEPOINT")
+        except BaseException:
+            outer.stray_savepoints += 1
+            raise
         outer.savepoints += 1
         return outer.handle
 
@@ -110,9 +116,7 @@ class JoiningTransaction(Transaction[Conn]):
             outer.lease.abandon(f"the joined block at {self.lease.borrowed_at} {what_happened}")
 
     def _run(self, outer: Transaction[Conn], command: str) -> Awaitable[None]:
-        # MySQL would replace a savepoint of the same name, not nest the two.
-        sql = f"{command} asyncpool_join_{self._depth}"
-        return outer.lease.call(outer.connector.execute_in_transaction, sql)
+        return outer.lease.call(outer.connector.execute_in_transaction, f"{command} {self._name}")
 
 
 def _shielded_from_anyio() -> contextlib.AbstractContextManager[Any]:

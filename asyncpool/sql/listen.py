@@ -110,8 +110,8 @@ class Channels(DedicatedConnection[_Consumer, ListenConnector[Any]]):
                 if not self._consumers[channel]:
                     del self._consumers[channel]
                     self._has_gap.discard(channel)
-            await self.leave(consumer, failure)
             consumer.end(StopAsyncIteration())
+            await self.leave(consumer, failure)
 
     def _deliver(self, channel: str, payload: str | None) -> None:
         for consumer in self._consumers.get(channel, ()):

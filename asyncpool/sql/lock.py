@@ -77,6 +77,11 @@ class Locks(DedicatedConnection[_Claim, LockConnector[Any]]):
                 raise self._timeout_error(claim)
             if first.task is claim.task and claim.timeout is None:
                 raise PoolDeadlock(f"this task would wait for the lock {name!r}, which it holds")
+        if self._would_deadlock(claim):
+            raise self.engine.admission.deadlock_error(
+                f"deadlock: the lock {name!r} needs a connection, and all are kept by tasks that "
+                "wait for a lock, or by listen(); take the lock first, and borrow inside it"
+            )
         self.enter(claim)
         self._queues.setdefault(name, {})[claim] = None
         failure = None
@@ -85,9 +90,14 @@ class Locks(DedicatedConnection[_Claim, LockConnector[Any]]):
             if claim.lost_to is None:
                 assert claim.task is not None
                 cancellations = claim.task.cancelling()
-                with claim.scope:
-                    yield
-                # The scope also swallows one from asyncio that came together with its own.
+                # The scope knows its own cancellation by a message, which is lost on the way
+                # through a task that others await too. The task's count is what tells.
+                try:
+                    with claim.scope:
+                        yield
+                except asyncio.CancelledError:
+                    if claim.lost_to is None or claim.task.cancelling() > cancellations:
+                        raise
                 if claim.scope.cancelled_caught and claim.task.cancelling() > cancellations:
                     raise asyncio.CancelledError
         except BaseException as error:
@@ -103,7 +113,26 @@ class Locks(DedicatedConnection[_Claim, LockConnector[Any]]):
                 message = f"the lock {name!r} was lost: {describe(claim.lost_to)}"
                 raise LockLost(message) from failure or claim.lost_to
 
+    def _would_deadlock(self, claim: _Claim) -> bool:
+        """Tell whether the connection that locks need can come only from the tasks that wait."""
+        leases = self.state.bag.lent.values()
+        if len(leases) < self.state.config.max_size or any(each.label is self for each in leases):
+            return False
+        if not any(lease.task is claim.task for lease in leases):
+            return False
+        waiting = {claim.task, *(each.task for each in self.blocks if not each.answered.is_set())}
+        return all(
+            lease.is_dedicated or (lease.is_scoped and lease.task in waiting) for lease in leases
+        )
+
     async def _wait_for(self, claim: _Claim) -> None:
+        borrowers = (each.task for each in self.state.bag.lent.values() if not each.is_dedicated)
+        if claim.timeout is None and claim.task in borrowers:
+            # It may be keeping the very connection that it waits for, so that wait has a limit.
+            while not await self.wait_until_ready(claim, limit := self.first_answer_timeout):
+                if self._lease is None:
+                    raise self.timeout_error(limit)
+            return
         limit = self.first_answer_timeout if claim.timeout == 0 else claim.timeout
         if not await self.wait_until_ready(claim, limit):
             first = next(iter(self._queues[claim.name]))

@@ -26,7 +26,7 @@ class Transaction(Generic[Conn]):
 
     __slots__ = (
         *("lease", "connector", "readonly", "isolation", "deferrable", "settings"),
-        *("handle", "savepoints", "_open"),
+        *("handle", "savepoints", "stray_savepoints", "_open"),
     )
 
     handle: Conn  # set when it begins
@@ -51,6 +51,8 @@ class Transaction(Generic[Conn]):
         self.deferrable = deferrable
         self.settings = settings
         self.savepoints = 0  # the joined blocks that are open
+        # Those that a cancellation may have left behind. No later block may roll back to one.
+        self.stray_savepoints = 0
 
     async def begin(self, handle: Conn) -> None:
         """For wrappers: begin on a lease that has been entered already, and gave `handle`."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+import anyio
 import pytest
 
 from asyncpool import ConfigError, Notification, PoolClosed, PoolTimeout
@@ -183,3 +184,13 @@ async def test_nothing_is_ever_missed_without_a_word(seed):
     assert [task.exception() for task in tasks if not task.cancelled() and task.exception()] == []
     assert checked and all(checked)
     assert pool.holders() == []
+
+
+@virtual
+async def test_a_reader_in_another_task_ends_though_leaving_is_cancelled():
+    pool, _ = await full_pool(SessionConnector())
+    with anyio.move_on_after(1):
+        async with pool.listen("jobs") as notifications:
+            reader = await started(anext(notifications, "ended"))
+            await asyncio.sleep(60)
+    assert await reader == "ended"

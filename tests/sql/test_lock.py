@@ -8,7 +8,7 @@ import pytest
 
 from asyncpool import ConfigError, LockLost, PoolClosed, PoolDeadlock, PoolGroup, PoolTimeout
 from asyncpool.sql.lock import key_of
-from tests.core.fakes import explode, refuse, takes
+from tests.core.fakes import explode, hang, refuse, takes
 from tests.core.virtual import full_pool, hold, now, settle, spawn, started, use, virtual
 from tests.sql.fakes import Server, SessionConnector, lent, seeded
 
@@ -103,6 +103,73 @@ async def test_only_true_deadlocks_are_reported():
         async with pool.acquire():
             with pytest.raises(PoolDeadlock):
                 await use(pool)
+
+
+@pytest.mark.parametrize("is_listening", [False, True])
+@virtual
+async def test_waiters_that_have_borrowed_every_connection_fail_one_of_them(is_listening):
+    pool, _ = await full_pool(SessionConnector(), max_size=3 + is_listening)
+
+    async def listen():
+        async with pool.listen("jobs"):
+            await hang()
+
+    async def request(number):
+        async with pool.transaction():
+            await asyncio.sleep(0.01 * number)
+            await locked(pool, seconds=0.5)
+
+    if is_listening:
+        await started(listen())
+    outcomes = await asyncio.gather(*map(request, range(10)), return_exceptions=True)
+    assert [type(each) for each in outcomes if each] == [PoolDeadlock]
+
+
+@virtual
+async def test_a_waiter_that_has_borrowed_waits_for_the_lock_but_not_for_a_connection():
+    ours, theirs, _ = await two_processes(max_size=2, acquire_timeout=3)
+    await started(locked(theirs, seconds=100))
+    async with ours.acquire():
+        await locked(ours, seconds=0)
+    await settle()
+    kept = [await ours.acquire(), await ours.acquire()]  # another task could release these
+    with pytest.raises(PoolTimeout, match=r"no connection for lock\(\) after 3s"):
+        await locked(ours)
+    for conn in kept:
+        await ours.release(conn)
+
+
+@virtual
+async def test_borrowers_behind_the_locks_connection_time_out_on_time():
+    pool, _ = await full_pool(SessionConnector(), max_size=1)
+    await started(hold(pool))
+    borrower = await started(use(pool, timeout=1))
+    await started(locked(pool))
+    await asyncio.sleep(1.1)
+    assert type(borrower.exception()) is PoolTimeout
+
+
+@virtual
+async def test_a_loss_is_reported_through_a_task_that_others_await_too():
+    pool, _ = await full_pool(SessionConnector())
+    duties = spawn(hang())
+    await started(asyncio.wait_for(duties, None))
+    with pytest.raises(LockLost):
+        async with pool.lock("a"):
+            lent(pool).dead = True
+            await duties
+    assert asyncio.current_task().cancelling() == 0
+
+
+@virtual
+async def test_an_outer_anyio_scope_that_is_cancelled_with_the_loss_ends_the_block():
+    pool, _ = await full_pool(SessionConnector())
+    with anyio.CancelScope() as scope:
+        async with pool.lock("a"):
+            pool.terminate()
+            scope.cancel()
+            await hang()
+    assert scope.cancelled_caught and asyncio.current_task().cancelling() == 0
 
 
 @pytest.mark.parametrize(("fault", "within"), [("dead", 0.06), ("silent", 5.01)])

@@ -152,3 +152,32 @@ async def test_options_must_agree():
         ]:
             with pytest.raises(ConfigError, match=f"differ in `{option}`"):
                 await pool.transaction(join=True, **{option: value}).__aenter__()
+
+
+@virtual
+async def test_a_savepoint_that_a_cancellation_left_is_never_rolled_back_to():
+    class Stack(SessionConnector):
+        """Runs each statement, and may then be slow to answer."""
+
+        async def execute_in_transaction(self, conn, sql):
+            command, name = sql.split()[0], sql.split()[-1]
+            if command == "SAVEPOINT":
+                savepoints.append((name, len(conn.writes)))
+            else:
+                index = max(n for n, (other, _) in enumerate(savepoints) if other == name)
+                if command == "ROLLBACK":
+                    del conn.writes[savepoints[index][1] :]
+                del savepoints[index + (command == "ROLLBACK") :]
+            await self.step(command)
+
+    savepoints = []
+    pool, connector = await full_pool(Stack())
+    with pytest.raises(UncommittedWork):
+        async with pool.transaction() as conn:
+            for slow in ("SAVEPOINT", "RELEASE"):
+                await conn.begin("row")
+                connector.once[slow] = hang
+                with pytest.raises(TimeoutError):
+                    async with asyncio.timeout(1), pool.transaction(join=True):
+                        pass
+    assert connector.committed == []

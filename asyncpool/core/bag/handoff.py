@@ -70,10 +70,18 @@ class Handoff(asyncio.Queue[B]):
             if deadline < self.timer.due:
                 self.timer.fire_by(deadline)
         else:
-            expire = functools.partial(self.fail, waiter, self.timeout_error)
-            waiter.timer = self._clock.call_later(deadline - self._clock.now(), expire)
+            self._set_own_timer(waiter)
         self._counters.had_to_wait += 1
         self.put_nowait(waiter)
+
+    def move_to_front(self, waiter: B) -> None:
+        self.waiters.move_to_end(waiter.task, last=False)
+        if waiter.timer is None:
+            self._set_own_timer(waiter)
+
+    def _set_own_timer(self, waiter: B) -> None:
+        expire = functools.partial(self.fail, waiter, self.timeout_error)
+        waiter.timer = self._clock.call_later(waiter.deadline - self._clock.now(), expire)
 
     def wake_oldest(self, now: float) -> B | None:
         """Wake the oldest live waiter. The caller must serve it before yielding to the loop."""
