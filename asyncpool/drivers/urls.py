@@ -24,7 +24,7 @@ _KEYWORD = re.compile(  # libpq's name=value, or name='a value'
 _HOST = re.compile(r"(?:\[(?P<ipv6>[\w:.%-]+)\]|(?P<name>[^:\[\]]*))(?::(?P<port>[^:]*))?")
 _SECRET_NAME = r"(pas+w\w*?d|pwd|secret|\bpass\b)"  # misspelled, or in another client's words
 _EMBEDDED_SECRET = re.compile(rf"{_SECRET_NAME}\s*=|[?;&]\s*{_SECRET_NAME}|://[^/]*:.*@", re.I)
-_CUSTOM_SETTING = re.compile(r"(-c\s*|--)\w+(\.\w+)+=")  # as in options=-c app.secret=x
+_CUSTOM_SETTING = re.compile(r"(-c\s*|--)\w+(\.\w+)+=|[\s,]@\w+")  # -c app.secret=, SET @secret
 # A raw @ in one of these is taken at face value; anywhere else it may be the end of a password.
 _MAY_HOLD_AT = re.compile(r"(?:user(?:name)?|(?:ssl)?password|application_?name)=[^/?]*", re.I)
 _SQLITE_URI_PARAMETERS = ("cache", "immutable", "mode", "modeof", "nolock", "psow", "vfs")

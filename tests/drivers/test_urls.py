@@ -184,6 +184,7 @@ def test_nor_does_a_sqlite_url_show_one(rest):
         "db/x?options=-c%20app.secret%3D1%20-c%20password_encryption%3Dmd5",
         "db/passwords?application_name=reset-password:worker",
         "db/x?password=a;password=b",
+        "db/x?init_command=SET%20%40secret%3D1",
         "db.example.com:5432/x?user=me@corp",
         "db:5432/x?user=me&password=p@ss",
         "me%40corp@db/x",

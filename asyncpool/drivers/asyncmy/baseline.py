@@ -148,7 +148,12 @@ async def find_baseline(
     await conn.query("SET sql_select_limit = 100000, @asyncpool = NULL")
     is_opaque = ran_init and await _refuse_what_cannot_be_kept(conn, sql_sent)
     pinned = [*map(system_variable, _PINNED), *settings.variables]
+    if await _has_stopped_clock(conn, sql_sent):
+        pinned.append(system_variable("timestamp"))
     names = [*await _changed_variables(conn), *await _user_variables(conn, sql_sent, is_opaque)]
+    if system_variable("max_join_size") in names:  # setting it changes this one, so that is last
+        last = system_variable("sql_big_selects")
+        pinned = [*(name for name in pinned if name != last), last]
     wanted = await _read_session_variables(conn, list(dict.fromkeys([*names, *pinned])))
     wanted |= limit
     role = await _role(conn)
@@ -184,6 +189,13 @@ async def _changed_variables(conn: Connection) -> list[str]:
     usual = set(map(tuple, shared))
     names = (name.lower() for name, value in session if (name, value) not in usual)
     return [system_variable(name) for name in names if not _NOT_SETTINGS.fullmatch(name)]
+
+
+async def _has_stopped_clock(conn: Connection, sql_sent: list[str]) -> bool:
+    """Tell whether init set `timestamp`. Equal readings alone may come from a coarse clock."""
+    if not any(re.search(r"\btimestamp\s*:?=", sql, re.I) for sql in sql_sent):
+        return False
+    return await fetch(conn, "SELECT @@timestamp") == await fetch(conn, "SELECT @@timestamp")
 
 
 async def _read_session_variables(conn: Connection, names: list[str]) -> dict[str, str]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import operator
-import re
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -17,6 +15,7 @@ from asyncpool.drivers.asyncmy import baseline, private
 from asyncpool.drivers.asyncmy.baseline import Baseline, Settings, packet, read_counters
 from asyncpool.drivers.asyncmy.cancel import Canceller
 from asyncpool.drivers.asyncmy.private import Connection, result_of
+from asyncpool.drivers.asyncmy.writes import WriteDetector
 from asyncpool.drivers.failover import WriteAccess
 
 T = TypeVar("T")
@@ -26,33 +25,14 @@ AUTOCOMMIT: int = SERVER_STATUS.SERVER_STATUS_AUTOCOMMIT
 
 # Stand-ins for error codes: a statement was cancelled, a batch of them was, or a commit failed.
 _CANCELLED, _BATCH_CANCELLED, _COMMIT_FAILED = -1, -2, -3
-# If a transaction ends with one of these, it was rolled back: deadlock, lock wait timeout, snapshot
-# conflict, full lock table, failed commit, and their like in XA and clusters. Others may come from
-# a statement such as CREATE TABLE, which commits first.
+# If a transaction ends with one of these, it was rolled back. Other errors may come from a
+# statement such as CREATE TABLE, which commits first.
 _ROLLS_BACK = (
-    1213,
-    1205,
-    1020,
-    1206,
-    1180,
-    1402,
-    1613,
-    1614,
-    3101,
-    1637,
-    _CANCELLED,
-    _COMMIT_FAILED,
+    *(1213, 1205, 1020, 1206),  # deadlock, lock wait timeout, snapshot conflict, full lock table
+    *(1180, 1402, 1613, 1614, 3101, 1637),  # a failed commit, and the like in XA and clusters
+    *(_CANCELLED, _COMMIT_FAILED),
 )
 _UNSET = object()
-
-_TRACK_TRANSACTIONS = "SET SESSION session_track_transaction_info = 'STATE'"
-# The server's report on a transaction: eight flags, of which the fifth is for a lock to write.
-_TRANSACTION_STATE = re.compile(rb"\x05\x09\x08[TI_][r_][R_][w_]([W_])")
-# It reports only when a flag changes. UUID() sets one, but so does any LIMIT before it; reading a
-# table that has no transactions sets another, and every user may read this one.
-_REPORT_AND_ROLL_BACK = (
-    "DO UUID(), (SELECT 1 FROM performance_schema.session_status LIMIT 0); ROLLBACK"
-)
 
 session_of: Callable[[object], Session] = operator.attrgetter("_asyncpool_session")
 
@@ -72,7 +52,7 @@ class Session:
         self.has_backlog = False  # `catch_up` has something to do before the next operation
         self.pending_reset: list[bytes] | None = None  # sent, and its replies not yet read
         self._is_committing = False
-        self._rows_written = 0
+        self._writes = WriteDetector(conn)
         self.commits_sent = 0
 
         # Set by a borrower's doings, and cleared by `restore_client`.
@@ -95,8 +75,7 @@ class Session:
 
         private.watch(self.conn, self._on_cancel, on_close)
         await self.canceller.identify()
-        with contextlib.suppress(errors.Error):  # without it, rows are counted instead
-            await self.conn.query(_TRACK_TRANSACTIONS)
+        await self._writes.start()
         await self._apply(settings)
 
     async def mark_baseline(self, state: Baseline | None, status: int) -> None:
@@ -104,7 +83,7 @@ class Session:
         self.clean_status = status
         self._charset = self.conn.character_set_name()
         if state is None:
-            await self._has_written()
+            await self._writes.count_rows()
         else:
             self._usual_reset = state.quick
             self.send_reset()
@@ -277,7 +256,8 @@ class Session:
     async def has_uncommitted_writes(self) -> bool:
         conn = self.conn
         had_work = conn.server_status & IN_TRANSACTION or not self.is_at_rest
-        await self.catch_up()
+        if self.has_backlog:
+            await self.catch_up()
         while (result := result_of(conn)) is not None and not self.is_at_rest:
             try:
                 await private.skip_rows(result)
@@ -287,29 +267,13 @@ class Session:
                 private.forget_result(conn)
                 self.failed(error)
                 await self.catch_up()
-        if await self.has_lost_work():
+        if self._has_lost_work and await self.has_lost_work():
             return True
         if not had_work:
             return False  # the one statement that may have begun a transaction failed
-        try:
-            await conn.query(_REPORT_AND_ROLL_BACK)
-        except errors.Error:  # that table is out of reach, as it is under LOCK TABLES
-            await conn.query("DO UUID(); ROLLBACK")
-        result, was_open = result_of(conn), conn.server_status & IN_TRANSACTION
-        state = _TRANSACTION_STATE.search((result and result.message) or b"")
-        await conn.next_result()
+        has_written = await self._writes.roll_back()
         self.status_is_stale = False
-        if not was_open or (state and state[1] == b"_"):
-            return False
-        return await self._has_written()
-
-    async def _has_written(self) -> bool:
-        """Tell whether the session has tried to change a row since a reset, or the last call."""
-        counts = await read_counters(self.conn, "Handler_write", "Handler_update", "Handler_delete")
-        before, self._rows_written = self._rows_written, sum(counts.values())
-        await self.conn.rollback()  # on Oracle's MySQL, reading them sets flags of the next report
-        # A borrower's sql_select_limit may have cut the list short.
-        return len(counts) < 3 or self._rows_written != before
+        return has_written
 
     async def stop_work(self) -> None:
         """End whatever the borrower left running. This waits only if there is any."""
@@ -319,7 +283,8 @@ class Session:
             rollback = packet(COMMAND.COM_QUERY, b"ROLLBACK")
             self.canceller.send_marker(baseline.RESET_CONNECTION if self.baseline else rollback)
         self._unchecked_error = None
-        await self.catch_up()
+        if self.has_backlog:
+            await self.catch_up()
 
     async def restore_without_reset(self) -> None:
         """Roll back, and undo what was changed through the pool or asyncmy's own methods."""
@@ -354,7 +319,7 @@ class Session:
             self._write_reset()
         private.forget_session(self.conn)
         self.conn.server_status = self.clean_status
-        self._rows_written = 0
+        self._writes.rows_written = 0
         self.has_backlog = True
 
     def _write_reset(self) -> None:

@@ -263,3 +263,22 @@ async def test_a_read_only_variable_that_changes_during_a_connect(open_pool, mar
         assert await pool.fetchval("select 1") == 1
     finally:
         mariadb.sql("set global max_allowed_packet = default")
+
+
+@pytest.mark.parametrize(
+    ("assignments", "question", "answer"),
+    [
+        ("max_join_size = 100000, sql_big_selects = 1", "@@sql_big_selects", 1),
+        ("max_join_size = 100000", "@@sql_big_selects", 0),
+        ("timestamp = 1000", "unix_timestamp()", 1000),
+    ],
+)
+async def test_variables_that_do_not_show_as_changed(open_pool, assignments, question, answer):
+    pool = await open_pool(connect_args={"init_command": f"set {assignments}"})
+    for _ in range(2):
+        assert await pool.fetchval(f"select {question}") == answer
+
+
+async def test_a_clock_that_init_restarts_keeps_running(open_pool):
+    pool = await open_pool(connect_args={"init_command": "set timestamp = default"})
+    assert await pool.fetchval("select now(6)") < await pool.fetchval("select now(6)")
