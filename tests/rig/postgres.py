@@ -138,7 +138,7 @@ class Postgres(Server):
             self.socket_url(database), autocommit=True, application_name="rig"
         ) as connection:
             cursor = connection.execute(statement, parameters)
-            return cursor.fetchall() if cursor.description else []
+            return [] if cursor.description is None else cursor.fetchall()
 
     @contextlib.contextmanager
     def database(self):
