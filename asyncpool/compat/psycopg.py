@@ -105,6 +105,7 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[ACT]):
             "acquire_timeout": max(timeout, 0),
             "open_timeout": None,
             "close_timeout": None,
+            "leak_threshold": None,  # a listener, such as saq's, keeps its connection for good
             "init": configure,
             "connect_args": self._connect_arguments,
         }
@@ -113,6 +114,8 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[ACT]):
         if isinstance(kwargs, Mapping) and kwargs.get("connect_timeout"):
             defaults["connect_timeout"] = kwargs["connect_timeout"]
         connector: Any = PsycopgConnector("postgresql://", connection_class=connection_class)
+        # Programs such as saq elect a leader by a lock that they leave on a returned connection.
+        connector.keeps_advisory_locks = reset is None
         self.native = asyncpool.Pool(connector, **{**defaults, **options})
         base_method = psycopg_pool.AsyncConnectionPool.reconnect_failed
         if reconnect_failed is not None or type(self).reconnect_failed is not base_method:

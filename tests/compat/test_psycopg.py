@@ -38,6 +38,11 @@ async def pid(pool):
     return await value(pool, "select pg_backend_pid()")
 
 
+def skip_before_3_3(Pool):
+    if Pool is psycopg_pool.AsyncConnectionPool and not hasattr(Pool, "drain"):
+        pytest.skip("psycopg_pool 3.2 does this differently or not at all")
+
+
 def test_every_public_method_has_psycopg_pools_parameters_and_defaults():
     def parameters(function):
         found = inspect.signature(function).parameters.values()
@@ -45,7 +50,10 @@ def test_every_public_method_has_psycopg_pools_parameters_and_defaults():
 
     for name, theirs in inspect.getmembers(psycopg_pool.AsyncConnectionPool, inspect.isfunction):
         if name == "__init__" or not name.startswith("_"):
-            assert parameters(getattr(compat.AsyncConnectionPool, name)) == parameters(theirs)
+            ours = parameters(getattr(compat.AsyncConnectionPool, name))
+            if not hasattr(psycopg_pool.AsyncConnectionPool, "drain"):  # before 3.3
+                ours = [parameter for parameter in ours if parameter[0] != "close_returns"]
+            assert ours == parameters(theirs)
 
 
 def test_compat_for_asyncpg_does_not_import_psycopg():
@@ -84,6 +92,7 @@ async def test_a_connection_goes_back_once_and_to_its_own_pool(Pool, url):
 
 
 async def test_refusals_have_psycopg_pools_classes(Pool, url):
+    skip_before_3_3(Pool)
     pool = Pool(url, **ONE, max_waiting=1)
     assert pool.closed
     with pytest.raises(psycopg_pool.PoolClosed, match="not open yet"):
@@ -151,6 +160,8 @@ async def test_bad_sizes(Pool, url, sizes):
 
 
 async def test_resize_drain_and_check(Pool, postgres, postgres_url):
+    skip_before_3_3(Pool)
+
     def backends():
         return set(postgres.backends(postgres_url))
 
@@ -185,6 +196,7 @@ async def test_statistics(Pool, url):
 
 
 async def test_hooks_and_a_connection_class(Pool, url):
+    skip_before_3_3(Pool)
     calls = []
 
     class Connection(psycopg.AsyncConnection):
@@ -233,6 +245,7 @@ async def test_a_reset_that_leaves_a_transaction_costs_the_connection(Pool, url)
 
 @pytest.mark.parametrize("close_returns", [False, True])
 async def test_closing_a_borrowed_connection(Pool, url, close_returns):
+    skip_before_3_3(Pool)
     async with Pool(url, **ONE, close_returns=close_returns) as pool:
         first = await pid(pool)
         conn = await pool.getconn()
@@ -249,11 +262,13 @@ async def test_as_procrastinate_uses_it(Pool, postgres, postgres_url):
         postgres.terminate_backends(postgres_url)
         assert await value(pool, "select 1") == 1
         # Its listener has a connection of its own, made from the pool's arguments.
-        conninfo, kwargs = await pool._resolve_conninfo(), await pool._resolve_kwargs()
+        conninfo, kwargs = pool.conninfo, pool.kwargs
+        if hasattr(pool, "_resolve_conninfo"):  # from psycopg_pool 3.3
+            conninfo, kwargs = await pool._resolve_conninfo(), await pool._resolve_kwargs()
         await (await pool.connection_class.connect(conninfo, **kwargs)).close()
 
 
-async def test_as_saq_uses_it(Pool, url):
+async def test_as_saq_uses_it(Pool, url, caplog):
     async def listen():
         async with pool.connection() as conn:
             await conn.execute("listen jobs")
@@ -274,6 +289,22 @@ async def test_as_saq_uses_it(Pool, url):
     listener.cancel()
     await asyncio.wait([listener])
     await pool.close()
+    assert "LISTEN" not in caplog.text
+
+
+async def test_a_leader_keeps_its_lock_on_a_returned_connection(Pool, postgres_url):
+    elect = "select pg_try_advisory_lock(7)"
+    async with Pool(postgres_url, **ONE) as leader, Pool(postgres_url, **ONE) as rival:
+        assert await value(leader, elect)
+        for _ in range(8):
+            assert await value(leader, "select 1")
+            assert not await value(rival, elect)
+
+
+async def test_a_full_reset_frees_locks_when_asked_for(postgres_url):
+    async with compat.AsyncConnectionPool(postgres_url, **ONE, reset="session") as pool:
+        assert await value(pool, "select pg_try_advisory_lock(7)")
+        assert not await value(pool, "select pg_advisory_unlock(7)")
 
 
 async def test_as_langgraph_uses_it(Pool, postgres_url):

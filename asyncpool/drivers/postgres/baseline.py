@@ -42,13 +42,18 @@ class Baseline:
     prepared: frozenset[str] = frozenset()  # made with SQL's PREPARE
     init_objects: Mapping[str, str] = field(default_factory=dict)  # fingerprints, by kind
 
-    def reset_statements(self) -> list[str]:
+    @property
+    def unlock_calls(self) -> list[str]:
+        """The call that frees advisory locks, unless `init` holds one."""
+        return [] if _UNLOCK in self.init_objects else [_UNLOCK]
+
+    def reset_statements(self, *, unlock: bool = True) -> list[str]:
         """DISCARD ALL, less what would drop prepared statements, plus the baseline."""
-        calls = [call for call in (_UNLOCK,) if call not in self.init_objects]
+        calls = self.unlock_calls if unlock else []
         if self.settings:
             calls.append(f"ARRAY[{', '.join(set_config_calls(self.settings))}]")
         # None of them gives NULL, so all are run, and there is no row to send.
-        never = " OR ".join(f"{call} IS NULL" for call in calls) or "false"
+        never = " OR ".join(f"{call} IS NULL" for call in calls)
         statements = [
             "RESET ALL",  # first, as it lifts any timeout that the borrower left
             "SET SESSION AUTHORIZATION DEFAULT",
@@ -57,7 +62,7 @@ class Baseline:
             *(f"LISTEN {identifier(channel)}" for channel in self.channels),
             "DISCARD TEMP",
             "DISCARD SEQUENCES",
-            f"SELECT WHERE {never}",
+            *([f"SELECT WHERE {never}"] if calls else []),
         ]
         return [statement for statement in statements if statement not in self.init_objects]
 

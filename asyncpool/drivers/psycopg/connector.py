@@ -43,6 +43,8 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
 
     proxies = PROXIES
     released_error = ConnectionReleased
+    #: Whether the session reset leaves advisory locks held, as psycopg_pool does.
+    keeps_advisory_locks = False
 
     def __init__(
         self, url: object, *, connection_class: type[private.Connection] = psycopg.AsyncConnection
@@ -88,7 +90,7 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
             with contextlib.suppress(psycopg.errors.InsufficientPrivilege):
                 if await session.fetch(f"{_FOREIGN_TABLES} LIMIT 1"):
                     session.writes_query = _WRITES_WITH_FOREIGN_TABLES
-        session.mark_baseline()
+        session.mark_baseline(unlock=not self.keeps_advisory_locks)
 
     async def close(self, conn: Connection) -> None:
         try:
@@ -99,8 +101,12 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
             self.abort(conn)
 
     async def ping(self, conn: Connection) -> None:
-        self._session(conn).raise_if_closed()
+        session = self._session(conn)
+        session.raise_if_closed()
         await super().ping(conn)
+        session.raise_if_closed()  # the server's goodbye may be right behind its reply
+        if self.is_closed(conn):
+            raise psycopg.OperationalError("the server closed the connection")
 
     def is_closed(self, conn: Connection) -> bool:
         return conn.closed or has_hung_up(conn.fileno())
@@ -121,10 +127,15 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         return True
 
     def _end_lease(self, session: Session) -> None:
-        session.statements.end_lease()
+        statements = session.statements
+        statements.end_lease()
         if session.is_altered and session.restore_client() > 0:
             message = "%s: a connection was released with a notify handler, which has been removed"
             _logger.warning(message, self.config.name)
+        elif statements.is_listening and self._resets_session(session):
+            message = "%s: a connection was released after LISTEN, which ends it. Use pool.listen()"
+            _logger.warning(message, self.config.name)
+        statements.is_listening = False
 
     def in_transaction(self, conn: Connection) -> bool:
         status = conn.pgconn.transaction_status

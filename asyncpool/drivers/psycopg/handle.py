@@ -58,6 +58,11 @@ class PsycopgHandle(Handle[PooledConnection]):
         conn.session.statements.note(Effect.SCRIPT)
         return self._track(conn.wait(*args, **kwargs))
 
+    def notifies(self, **limits: Any) -> Any:
+        conn = self._use()
+        conn.session.statements.is_listening = False
+        return self._guard(conn.notifies(**limits))
+
     def __setattr__(self, name: str, value: object) -> None:
         self._use().session.alter()
         super().__setattr__(name, value)

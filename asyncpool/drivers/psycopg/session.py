@@ -25,8 +25,8 @@ from asyncpool.drivers.psycopg.waiter import ABORTED, ACTIVE, BROKEN, IDLE, IN_T
 Result = TypeVar("Result")
 
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
-# A message is one transaction, which would wait if the borrower left it serializable deferrable.
-_PLAIN_ISOLATION = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+# A message is one transaction. If read-only, it would wait when left serializable and deferrable.
+_PLAIN_ISOLATION = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
 # Planning the check that opens a reset is half of its work, so it is prepared when others are.
 _CHECK_NAME = "asyncpool_check"
 
@@ -76,6 +76,7 @@ class Session(PostgresSession):
         self.statements.record = lambda texts: self.init_texts.extend(texts)
         self.writes_query = postgres.WRITES_QUERY
         self.is_reset = False  # and nothing has been sent since
+        self._last_prepared: tuple[bytes | None, int] | None = None  # as of the last comparison
 
         # Set by a borrower's doings.
         self.is_altered = False
@@ -203,11 +204,15 @@ class Session(PostgresSession):
             yield private.WAIT_TO_READ
             pgconn.consume_input()
 
-    def mark_baseline(self) -> None:
-        """Take the client's state as it is now for the baseline."""
-        conn = self.conn
-        self._reset_sql = "; ".join(self.baseline.reset_statements())
+    def mark_baseline(self, *, unlock: bool) -> None:
+        """Take the client's state as it is now for the baseline, and write the reset."""
+        conn, plans = self.conn, self.statements.plans
+        if plans is not None:
+            calls = self.baseline.unlock_calls if unlock else []
+            self._check_sql = _check(plans.missed_query, *calls)
+            self._reset_sql = "; ".join(self.baseline.reset_statements(unlock=False))
         self.statements.record = None
+        self.statements.is_listening = False
         conn.adapters  # noqa: B018  (psycopg makes them when they are first asked for)
         self._attributes = dict(vars(conn))
         self._cache_limits = (conn.prepare_threshold, conn.prepared_max)
@@ -280,56 +285,58 @@ class Session(PostgresSession):
 
         The statements in `first` go ahead in the same message, and so do their results.
         """
-        baseline, pgconn, plans = self.baseline, self.pgconn, self.statements.plans
-        assert plans is not None
-        discards = self.statements.reset()
-        check = (
-            f"EXECUTE {_CHECK_NAME}"
-            if self.statements.is_check_prepared
-            else _check(plans.missed_query)
-        )
-        sql = f"{first}{_PLAIN_ISOLATION}; {check}; {self._reset_sql}"
-        if discards:
-            sql += f"; {DISCARD_PLANS}"
+        pgconn, statements = self.pgconn, self.statements
+        discards = statements.reset()
+        if pgconn.parameter_status(b"default_transaction_read_only") != b"off":
+            first += _PLAIN_ISOLATION
+        check = f"EXECUTE {_CHECK_NAME}" if statements.is_check_prepared else self._check_sql
+        sql = f"{first}{check}; {self._reset_sql}; {DISCARD_PLANS if discards else ''}"
         results = await self.wait(self._attempt(pgconn.send_query, sql.encode()))
         if results[-1].status != _FAILED:
-            found = results[first.count(";") + 1]
+            found = results[first.count(";")]
         elif pgconn.transaction_status == IDLE:  # the check has gone, or the borrower set a timeout
-            again = (_PLAIN_ISOLATION, self._reset_sql, DISCARD_PLANS, _check(plans.missed_query))
-            found = (await self.run("; ".join(again)))[-1]
+            again = f"{_PLAIN_ISOLATION}{self._reset_sql}; {DISCARD_PLANS}; {self._check_sql}"
+            found = (await self.run(again))[-1]
+            self._last_prepared = None
         else:
             raise private.error_from(results[-1], self.conn.info.encoding)
         # A changed setting is no news after a SET, for which the plans have been discarded.
         if (missed := found.get_value(0, 1)) and (missed == HAS_TEMP.encode() or not discards):
-            plans.always_checks = True
+            assert statements.plans is not None
+            statements.plans.always_checks = True
             if not discards:
                 await self.run(DISCARD_PLANS)
-        await self._restore_prepared(found, plans.missed_query)
-        await self.check_init_objects()
-        private.keep_notifications(self.conn, baseline.channels)
+        prepared = found.get_value(0, 0)
+        if (prepared, len(statements.names)) != self._last_prepared:
+            await self._restore_prepared(prepared)
+        if self.baseline.init_objects:
+            await self.check_init_objects()
+        private.keep_notifications(self.conn, self.baseline.channels)
         self.is_reset = True
         return results
 
-    async def _restore_prepared(self, found: PGresult, missed_query: str) -> None:
+    async def _restore_prepared(self, prepared: bytes | None) -> None:
         """Drop the statements that a borrower prepared by name, and forget those it dropped."""
-        cached, of_init, check = self.statements.names, self.baseline.prepared, _CHECK_NAME.encode()
-        present = set((found.get_value(0, 0) or b"").split())
+        cached, check = self.statements.names, _CHECK_NAME.encode()
+        present = set((prepared or b"").split())
+        self._last_prepared = None
         self.statements.is_check_prepared = check in present
         present.discard(check)
-        if present != set(cached.values()) or of_init:
+        if present != set(cached.values()) or self.baseline.prepared:
             for key in [key for key, name in cached.items() if name not in present]:
                 del cached[key]
             ours = {name.decode() for name in (*cached.values(), check)}
             await self.drop_prepared(lambda name: name not in ours)
+        elif self.statements.is_check_prepared or not cached:
+            self._last_prepared = (prepared, len(cached))
         if cached and not self.statements.is_check_prepared:
-            prepare = self._attempt(self.pgconn.send_prepare, check, _check(missed_query).encode())
+            prepare = self._attempt(self.pgconn.send_prepare, check, self._check_sql.encode())
             self.statements.is_check_prepared = (await self.wait(prepare))[0].status != _FAILED
 
 
 @functools.lru_cache(maxsize=8)
-def _check(missed_query: str) -> str:
+def _check(missed_query: str, *calls: str) -> str:
     """Gives the prepared statements, with * for any made in SQL, and what `Plans` has missed."""
-    return (
-        "SELECT pg_catalog.string_agg(CASE WHEN from_sql THEN '*' ELSE name END, ' '), "
-        f"({missed_query}) FROM pg_catalog.pg_prepared_statement()"
-    )
+    names = "pg_catalog.string_agg(CASE WHEN from_sql THEN '*' ELSE name END, ' ')"
+    columns = ", ".join((names, f"({missed_query})", *calls))
+    return f"SELECT {columns} FROM pg_catalog.pg_prepared_statement()"

@@ -46,6 +46,8 @@ class Statements:
         self.has_work = False
         #: Whether the reset's own prepared statement exists, as far as is known.
         self.is_check_prepared = False
+        #: Whether the borrower has run LISTEN, and has not yet asked for a notification.
+        self.is_listening = False
         self._is_changed = False  # the scope has probably changed since the server was last asked
         self.commits_sent = 0
         self._last: private.Query | None = None
@@ -150,6 +152,8 @@ class Statements:
                 if tag in (b"DEALLOCATE ALL", b"DISCARD ALL"):  # which psycopg 3.2 does not notice
                     self.names.clear()
                     self.is_check_prepared = False
+                elif tag in (b"LISTEN", b"UNLISTEN"):
+                    self.is_listening = tag == b"LISTEN"
                 elif not self.has_work and self._pgconn.transaction_status != IDLE:
                     self.has_work = _did_work(tag) is not None
                 continue

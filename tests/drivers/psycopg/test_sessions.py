@@ -98,6 +98,60 @@ async def test_a_notify_handler_that_is_left_behind_is_logged(pool, caplog):
     await eventually(lambda: "released with a notify handler" in caplog.text)
 
 
+@pytest.mark.parametrize("then", ["nothing", "unlisten", "read"])
+async def test_a_listen_that_is_left_behind_is_logged(open_pool, caplog, then):
+    pool = await open_pool(init=lambda conn: conn.execute("listen of_init"))
+    async with pool.transaction() as conn:
+        await conn.execute("listen jobs")
+        if then == "unlisten":
+            await conn.execute("unlisten jobs")
+        elif then == "read":
+            assert [note async for note in conn.notifies(timeout=0)] == []
+    for _ in range(2):
+        assert await pool.fetch("select pg_listening_channels()") == [("of_init",)]
+    assert caplog.text.count("released after LISTEN") == (then == "nothing")
+
+
+async def test_a_ping_fails_if_the_session_ends_right_behind_its_reply(postgres, url):
+    async def keep(conn):
+        connections.append(conn)
+
+    connector, connections = PsycopgConnector(url), []
+    async with asyncpool.create_pool(connector, max_size=1, init=keep) as pool, pool.acquire():
+        ping = asyncio.create_task(connector.ping(connections[0]))
+        await asyncio.sleep(0)
+        answered = "select from pg_stat_activity where query = 'SELECT 1' and state = 'idle'"
+        block_until(lambda: postgres.sql(answered), "the reply")
+        postgres.terminate_backends(url)
+        block_until(lambda: not postgres.backends(url), "the session to end")
+        with pytest.raises(psycopg.OperationalError):
+            await ping
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize(
+    "also",
+    [
+        "select 1",
+        "prepare mine as select 1",
+        "do $$ begin execute 'deallocate all'; end $$",
+        "set default_transaction_read_only = on",
+    ],
+)
+async def test_every_kind_of_reset_frees_locks(open_pool, also, is_warm):
+    pool = await open_pool(connect_args={"autocommit": True})
+    left = (
+        "select from pg_locks where locktype = 'advisory' and pid = pg_backend_pid() "
+        "union all select from pg_prepared_statements where from_sql"
+    )
+    for _ in range(8 * is_warm):
+        await pool.fetch(left)
+    for _ in range(3):
+        await pool.execute(f"select pg_advisory_lock(1); {also}")
+        assert await pool.fetch(left) == []
+    assert pool.stats().connects == 1
+
+
 async def leave_lock(pool):
     await pool.execute("select pg_advisory_lock(1)")
 
