@@ -18,7 +18,7 @@ def is_conflict(error: BaseException | None) -> bool:
             break
         if isinstance(error, BaseExceptionGroup):
             return all(map(is_conflict, error.exceptions))
-        is_mysql = type(error).__module__ == "asyncmy.errors"
+        is_mysql = any(kind.__name__ == "MySQLError" for kind in type(error).__mro__)
         if (
             getattr(error, "sqlstate", None) in _SQLSTATES
             or (is_mysql and error.args and error.args[0] in _MYSQL_CODES)
