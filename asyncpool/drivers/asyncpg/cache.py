@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import datetime
 import math
@@ -39,16 +40,22 @@ _FITS: dict[str, Fits] = {
 }
 
 
-def _for_array(fits: Fits) -> Fits:
+def _for_array(name: str, fits: Fits) -> Fits:
     def all_fit(value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return all(map(all_fit, value))
-        return value is None or fits(value)
+        if not isinstance(value, list | tuple):
+            return value is None or fits(value)
+        # A long list of ids or a vector must not cost a call for each element.
+        kinds = set(map(type, value))
+        if kinds == {int} and name.startswith("int"):
+            return fits(min(value)) and fits(max(value))
+        if kinds == {float} and name.startswith("float"):
+            return name == "float8" or array.array("f", value).tolist() == list(value)
+        return all(map(all_fit, value))
 
     return all_fit
 
 
-_FITS |= {f"{name}[]": _for_array(fits) for name, fits in _FITS.items()}
+_FITS |= {f"{name}[]": _for_array(name, fits) for name, fits in _FITS.items()}
 
 
 def is_encoding_error(error: asyncpg.PostgresError) -> bool:

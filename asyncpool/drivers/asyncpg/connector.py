@@ -25,7 +25,7 @@ from asyncpool.drivers.sockets import has_hung_up, has_input
 _logger = logging.getLogger("asyncpool")
 
 
-class AsyncpgConnector(PostgresConnector[Any, Session]):
+class AsyncpgConnector(PostgresConnector[Connection, Session]):
     """PostgreSQL through asyncpg. `connect` replaces `asyncpg.connect`, and gets its keywords."""
 
     proxies = PROXIES
@@ -124,20 +124,7 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
         )
 
     def try_reset(self, conn: Connection, whole_session: bool) -> bool:
-        session = conn.session
-        session.restore_listeners()
-        if not session.pipeline.is_idle or session.is_cancelling or conn.is_closed():
-            return False
-        if private.transaction(conn) is not None:
-            return False
-        if whole_session and session.pooler != "transaction":
-            if session.awaited_because or session.needs_awaited_reset or session.codecs:
-                return False
-            # asyncpg would encode the next borrower's arguments before hearing of the reset.
-            if session.server.get_text_codec() is not session.encoding:
-                return False
-            session.defer_reset()
-        return True
+        return conn.session.try_reset(whole_session)
 
     def flush(self, conn: Connection) -> None:
         conn.session.pipeline.flush()
@@ -170,9 +157,7 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
         await conn.session.reset()
 
     def in_transaction(self, conn: Connection) -> bool:
-        return conn.is_in_transaction() or (
-            conn.is_closed() and private.transaction(conn) is not None
-        )
+        return private.may_be_in_transaction(conn)
 
     async def has_uncommitted_writes(self, conn: Connection) -> bool:
         return await conn.session.may_have_work()
@@ -203,18 +188,13 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
         deferrable: bool = False,
     ) -> None:
         session = conn.session
-        # asyncpg's own object, so that conn.transaction() inside makes a savepoint.
-        transaction = conn.transaction(
-            isolation=isolation, readonly=readonly, deferrable=deferrable
-        )
         texts = postgres.setting_texts(settings) if settings else {}
         sql, values = postgres.local_settings(texts) if texts else ("", [])
-        can_defer = session.pipeline.is_idle and not (
-            session.awaited_because or session.is_cancelling
-        )
         # asyncpg must hear of another encoding before it encodes the first statement's arguments.
-        if not can_defer or "client_encoding" in texts:
-            await transaction.start()
+        if not session.can_defer_begin() or "client_encoding" in texts:
+            await conn.transaction(
+                isolation=isolation, readonly=readonly, deferrable=deferrable
+            ).start()
             if texts:
                 if _enter_scope(session, texts):
                     await session.run(DISCARD_PLANS)
@@ -230,9 +210,7 @@ class AsyncpgConnector(PostgresConnector[Any, Session]):
             opening.append(messages.statement(sql, [value.encode(encoding) for value in values]))
             if _enter_scope(session, texts):
                 opening.append(messages.statement(DISCARD_PLANS))
-        session.pipeline.defer_begin(opening)
-        session.deferred_transaction = transaction
-        private.set_transaction(conn, transaction)
+        session.defer_begin(isolation, opening)
 
     async def commit(self, conn: Connection) -> None:
         try:

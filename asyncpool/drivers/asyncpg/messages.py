@@ -104,6 +104,11 @@ def rows(reply: bytes, encoding: str) -> list[list[str | None]]:
     return found
 
 
+def is_one_error(data: bytes) -> bool:
+    """Its first byte is not enough to go by: a read may start anywhere in a row."""
+    return data.startswith(b"E") and int.from_bytes(data[1:5]) == len(data) - 1
+
+
 def fatal_error(data: bytes) -> dict[str, str] | None:
     """The fields of the error that `data` ends with, if that error ends the session."""
     match = _find_fatal_error(data)

@@ -124,11 +124,11 @@ class Pipeline(asyncio.BufferedProtocol):
 
     def defer_reset(self, form: Sequence[bytes]) -> None:
         """Reset the session before it does anything else. It must be idle."""
-        self._resets_deferred += not self._due
-        if self._due is not self.reset.discarding and (
-            form is not self.reset.usual or not self._due
-        ):
-            self._due = form  # unless one that does more is due
+        if not self._due:
+            self._due = form
+            self._resets_deferred += 1
+        elif self._due is not self.reset.discarding and form is not self.reset.usual:
+            self._due = form  # it does more than the one that is due
         self.is_unreported = True
         if self._timer is None:
             self._flush_later()
@@ -146,7 +146,7 @@ class Pipeline(asyncio.BufferedProtocol):
         if self._due and not self.is_holding and not self._transport.is_closing():
             self._sent_reset, self._sent_opening, self._due = self._due, (), ()
             self.is_holding = True
-            self._transport.write(self._prefix() + SYNC)
+            self._send_prefix(SYNC)
 
     def stop_timer(self) -> None:
         if self._timer is not None:
@@ -179,7 +179,7 @@ class Pipeline(asyncio.BufferedProtocol):
             self._behind = [first := bytes(data)]
             self._sent_reset, self._sent_opening = self._due, self.opening
             self._due = self.opening = ()
-            self._transport.write(self._prefix() + first)
+            self._send_prefix(first)
         else:
             self._transport.write(data)
 
@@ -217,7 +217,7 @@ class Pipeline(asyncio.BufferedProtocol):
         recent = self._tail + data if self._tail else data
         if recent[-6:-1] == _READY:
             self._tail, self.is_unreported = recent[-6:], False
-        elif data.startswith(b"E") and (self.is_ready or self.opening):
+        elif (self.is_ready or self.opening) and messages.is_one_error(data):
             # An error that answers no request ends the session. It would only confuse asyncpg.
             self._tail = data
             self._transport.abort()
@@ -242,9 +242,10 @@ class Pipeline(asyncio.BufferedProtocol):
         self._protocol.resume_writing()  # or a COPY or a batch would wait for ever to write
         self._session.on_connection_lost()
 
-    def _prefix(self) -> bytes:
-        self._owed = len(self._sent_reset) + len(self._sent_opening)
-        return b"".join(self._sent_reset) + b"".join(self._sent_opening)
+    def _send_prefix(self, follows: bytes, first: bytes = b"") -> None:
+        prefix = (*self._sent_reset, *self._sent_opening)
+        self._owed = len(prefix)
+        self._transport.write(first + b"".join(prefix) + follows)
 
     def _strip_prefix(self, data: bytes) -> bytes:
         """Consume the prefix's replies, and return the rest."""
@@ -316,8 +317,7 @@ class Pipeline(asyncio.BufferedProtocol):
         self._sent_reset = (_ROLLBACK, *again)
         if not self.is_holding:
             self._behind = self._unless_cancelled(self._behind)
-        follows = [SYNC] if self.is_holding else self._behind
-        self._transport.write(b"".join((SYNC, self._prefix(), *follows)))
+        self._send_prefix(SYNC if self.is_holding else b"".join(self._behind), first=SYNC)
         return b""
 
 

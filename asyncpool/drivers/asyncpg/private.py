@@ -182,14 +182,19 @@ class Connection(_Base):
         self, query: str, timeout: float | None, name: str | bool, options: dict[str, Any]
     ) -> Statement:
         session = self.session
-        if options.pop("use_cache", True):  # a cursor or a COPY, which could not be tried again
-            await session.before(query, timeout)
+        is_used_once = options.pop("use_cache", True)  # a cursor or a COPY, which has no retry
+        prepare = functools.partial(super()._get_statement, query, timeout, use_cache=False)
+        if not is_used_once:
+            await session.check_scope(timeout)
         else:
-            await session.wait_for_cancel(timeout)
+            await session.before(query, timeout)
+            # With no name it needs no closing, unless a look-up of its types has replaced it.
+            if self._stmt_cache.is_in_use and (made := await prepare(**options)).prepared:
+                return made
         if isinstance(name, str):
             session.needs_awaited_reset = True
             session.named_statements.setdefault(name, None)
-        made = await super()._get_statement(query, timeout, named=name, use_cache=False, **options)
+        made = await prepare(named=name, **options)
         if isinstance(name, str):
             session.named_statements[name] = made
         return made
@@ -309,12 +314,21 @@ async def columns(conn: Connection, statement: Statement) -> Sequence[asyncpg.At
     return statement._get_attributes()
 
 
-def transaction(conn: Connection) -> object:
-    """The `Transaction` that asyncpg takes to be open, and makes savepoints inside."""
-    return conn._top_xact
+def may_be_in_transaction(conn: Connection) -> bool:
+    if conn._top_xact is None:
+        return conn.session.protocol.is_in_transaction()
+    return conn.is_in_transaction() or conn.is_closed()
+
+
+def is_as_lent(conn: Connection, baseline: Listeners) -> bool:
+    """Whether the connection is open, with no `Transaction` and with just these listeners."""
+    now = conn._listeners, conn._log_listeners, conn._termination_listeners, conn._query_loggers
+    is_open = not conn._aborted and conn.session.protocol.is_connected()
+    return is_open and conn._top_xact is None and now == baseline
 
 
 def set_transaction(conn: Connection, outermost: object) -> None:
+    """Give asyncpg the `Transaction` that it takes to be open, and makes savepoints inside."""
     conn._top_xact = outermost
 
 

@@ -68,6 +68,7 @@ class Session(PostgresSession):
 
         # Set by what a borrower does.
         self.deferred_transaction: object = None
+        self._deferred_isolation: str | None = None
         self._transaction_texts: set[str] = set()
         self._needs_guards = self._runs_functions = False
         self.last_status = ""
@@ -131,15 +132,21 @@ class Session(PostgresSession):
         if effect is _END:
             return plans.note(effect, sql)
         self._remember(sql)
-        if plans.needs_check(effect) and not self.pipeline.is_aborted:
-            await plans.check(effect, functools.partial(self.fetch, timeout=timeout))
-            self.statements.enter(plans.scope)
+        if plans.needs_check(effect):
+            await self.check_scope(timeout, effect)
         plans.note(effect, sql)
         self._needs_guards |= not is_cached and effect is not Effect.CONTROL
         if effect in _MAY_SET and _needs_awaited_reset.search(sql):
             self.needs_awaited_reset = True
             if _drops_statements.search(sql):
                 self.statements.clear()
+
+    async def check_scope(self, timeout: float | None, effect: Effect = Effect.NONE) -> None:
+        await self.wait_for_cancel(timeout)
+        plans = self.plans
+        if plans is not None and plans.needs_check(effect) and not self.pipeline.is_aborted:
+            await plans.check(effect, functools.partial(self.fetch, timeout=timeout))
+            self.statements.enter(plans.scope)
 
     def _remember(self, sql: str) -> None:
         if not self.protocol.is_in_transaction():
@@ -152,15 +159,13 @@ class Session(PostgresSession):
         plans = self.plans
         if plans is None or self._cancel is not None:
             return None
-        effect = plans.effects.get(hash(sql))
-        if effect is None or effect not in _ORDINARY or plans.needs_check(effect):
-            return None
         cached = self.statements.find((sql, self._record_class, False))
-        if cached is None or not cached.fits((args,)):
+        if cached is None or (cached.checks and not cached.fits((args,))):
+            return None
+        if not plans.note_if_ordinary(sql):
             return None
         if self.protocol.is_in_transaction():
             self._remember(sql)
-        plans.note(effect, sql)
         return cached
 
     async def run_cached(
@@ -218,6 +223,21 @@ class Session(PostgresSession):
         if is_unaware or self.pipeline.is_holding or self.pipeline.opening:
             await self.catch_up(timeout)
         return await cancellable(send(), self.abort)
+
+    def can_defer_begin(self) -> bool:
+        is_cancelling = self._cancel is not None and self.is_cancelling
+        is_open = self.protocol.is_connected()
+        return is_open and self.pipeline.is_idle and not (self.awaited_because or is_cancelling)
+
+    def defer_begin(self, isolation: Any, statements: Sequence[bytes]) -> None:
+        """Have BEGIN and `statements` go ahead of the next message."""
+        # asyncpg's own object, so that conn.transaction() inside makes a savepoint. It is never
+        # started, and only its isolation is read.
+        if self.deferred_transaction is None or isolation != self._deferred_isolation:
+            self.deferred_transaction = self.conn.transaction(isolation=isolation)
+            self._deferred_isolation = isolation
+        self.pipeline.defer_begin(statements)
+        private.set_transaction(self.conn, self.deferred_transaction)
 
     async def may_have_work(self) -> bool:
         """Whether rolling back the open transaction may lose more than its reads."""
@@ -307,15 +327,34 @@ class Session(PostgresSession):
             except asyncpg.InterfaceWarning:  # a filter must not stop the release
                 logging.getLogger("asyncpool").warning(message)
 
-    def defer_reset(self) -> None:
-        assert self.plans is not None
-        reset = self.pipeline.reset
-        form = reset.guarded if self._needs_guards or self._runs_functions else reset.usual
-        scope = self.plans.scope
-        self.pipeline.defer_reset(reset.discarding if self.plans.reset() else form)
+    def try_reset(self, whole_session: bool) -> bool:
+        """Have the reset go ahead of the next message, if that is all that it takes."""
+        conn, pipeline, plans = self.conn, self.pipeline, self.plans
+        self.listening_handle = None
+        if not private.is_as_lent(conn, self._baseline_listeners):
+            self.restore_listeners()
+            if not private.is_as_lent(conn, self._baseline_listeners):
+                return False
+        if not pipeline.is_idle or (self._cancel is not None and self.is_cancelling):
+            return False
+        if not whole_session or self.pooler == "transaction":
+            return True
+        if plans is None or self.awaited_because or self.needs_awaited_reset or self.codecs:
+            return False
+        # asyncpg would encode the next borrower's arguments before hearing of the reset.
+        if self.server.get_text_codec() is not self.encoding:
+            return False
+        scope = plans.scope
+        if plans.reset():
+            pipeline.defer_reset(pipeline.reset.discarding)
+        elif self._needs_guards or self._runs_functions:
+            pipeline.defer_reset(pipeline.reset.guarded)
+        else:
+            pipeline.defer_reset(pipeline.reset.usual)
         self._needs_guards = False
-        if self.plans.scope is not scope:
-            self.statements.enter(self.plans.scope)
+        if plans.scope is not scope:
+            self.statements.enter(plans.scope)
+        return True
 
     async def prepare_pipelined_reset(self) -> None:
         # While a borrower runs, the reset's statements must exist: their loss is the only sign

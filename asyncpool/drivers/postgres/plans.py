@@ -93,6 +93,13 @@ _FIRST_WORDS = {
     for word in words.split()
 }
 _first_word = re.compile(r"(?:[\s(]|--.*|/\*(?s:.*?)\*/)*+(\w+)").match
+# The settings of every other request, on which no plan depends: custom ones, and a few more.
+_is_harmless_set = re.compile(
+    r"""\s*set\s+(?:local\s+|session\s+)?(?:"?\w+"?\.|(?:transaction|constraints|application_name
+    |synchronous_commit|(?:statement|lock|transaction|idle_in_transaction_session)_timeout)\b)""",
+    re.I | re.X,
+).match
+_names_savepoint = re.compile(r"\bto\b", re.I).search
 _precedes_snapshot = re.compile(r"\b(set\s+(local\s+)?transaction|lock\s|isolation\s)", re.I).search
 _sets_builtin = re.compile(r"set_config\s*\(\s*+(?!'\w+\.)", re.I).search
 # A name is found faster than an enum's member, and these are used for every statement.
@@ -109,10 +116,7 @@ class Effects(dict[int, Effect]):
                 self.clear()
             effect = _by_first_word(sql)
             if may_be_script and ";" in (script := sql.rstrip("; \t\r\n")):
-                # Even DISCARD PLANS takes the snapshot.
-                parts = (_by_first_word(part[0]) for part in re.finditer("[^;]+", script))
-                is_early = all(part in (_CONTROL, _END, _SET) for part in parts)
-                effect = _SET if is_early or _precedes_snapshot(script) else _SCRIPT
+                effect = _of_script(script)
             elif effect is _UNKNOWN and _sets_builtin(sql):
                 effect = _CHANGE  # its arguments may name another setting each time
             self[hash(sql)] = effect
@@ -124,7 +128,7 @@ class Plans:
 
     __slots__ = (
         *("effects", "scope", "missed_query", "always_checks", "_baseline", "_query"),
-        *("_is_unsure", "_was_set", "_is_stale", "_is_tuned", "_tested"),
+        *("_is_unsure", "_was_set", "_is_stale", "_is_tuned", "_may_revert", "_tested"),
     )
 
     def __init__(self, effects: Effects, baseline: Scope, missed_query: str) -> None:
@@ -138,6 +142,7 @@ class Plans:
         self._was_set = False  # and it is expected to be
         self._is_stale = False  # the plans must go, whatever the scope is
         self._is_tuned = False  # a planner setting has been changed
+        self._may_revert = False  # the transaction's end may bring back another scope
         self._tested: int | None = None  # the statement whose effect the next check will show
 
     @classmethod
@@ -176,24 +181,37 @@ class Plans:
         if not discards and _plans_differ(scope, self.scope):
             await fetch(DISCARD_PLANS)
         self.scope, self._tested = self._baseline if scope == self._baseline else scope, None
+        self._may_revert |= self.scope is not self._baseline
         self._is_unsure = self._was_set = self._is_stale = False
 
     def note(self, effect: Effect, sql: str) -> None:
         """Say that `sql` is about to run."""
         if effect is _CONTROL or (effect is _NONE and not self.always_checks):
             return
-        is_at_baseline = self.scope is self._baseline or self.scope == self._baseline
-        if effect is _END and is_at_baseline and not self._is_tuned:
-            self._tested = None  # this undoes what it may have set
-            return
-        # Away from the baseline, a statement may set just what is set already.
-        is_test = effect is _UNKNOWN and is_at_baseline and not self._is_unsure
-        self._tested = hash(sql) if is_test else None
-        self._is_unsure = True
-        if effect is _SET or effect is _CHANGE or effect is _SCRIPT:
-            self._was_set = True
+        self._tested = None
+        if effect is _END:
+            if not self._may_revert:
+                return
+            self._may_revert = _names_savepoint(sql) is not None
+        elif effect is _UNKNOWN:
+            # Away from the baseline, a statement may set just what is set already.
+            if self.scope is self._baseline and not self._is_unsure:
+                self._tested = hash(sql)
+        elif effect is not _NONE and effect is not _DDL:
+            self._was_set = self._may_revert = True
             self._is_tuned |= _names_planner_setting(sql) is not None
-        self._is_stale |= self._is_tuned or effect is _DDL or effect is _SCRIPT
+        self._is_unsure = True
+        if self._is_tuned or effect is _DDL or effect is _SCRIPT:
+            self._is_stale = True
+
+    def note_if_ordinary(self, sql: str) -> bool:
+        """`note` a statement that needs no check and is not known to change anything."""
+        effect = self.effects.get(hash(sql))
+        if self._is_unsure or (effect is not _NONE and effect is not _UNKNOWN):
+            return False
+        if effect is _UNKNOWN or self.always_checks:
+            self.note(effect, sql)
+        return True
 
     def note_error(self) -> None:
         """Say that the last statement failed, and so has not shown what it does."""
@@ -215,6 +233,7 @@ class Plans:
         before, self._tested = self.scope, None
         if tuple(scope) != before:  # or else it stays the very same object, which is quick to see
             self.scope = tuple(scope)
+        self._may_revert |= is_tuned or self.scope is not before
         return is_tuned or _plans_differ(self.scope, before)
 
     def reset(self) -> bool:
@@ -226,12 +245,27 @@ class Plans:
         if self.scope is not self._baseline:
             discards |= _plans_differ(self.scope, self._baseline)
             self.scope = self._baseline
-        self._is_unsure = self._was_set = self._is_stale = self._is_tuned = False
-        self._tested = None
+        if discards or self._may_revert:
+            self._was_set = self._is_stale = self._is_tuned = self._may_revert = False
+        self._is_unsure, self._tested = False, None
         return discards
 
 
+def _of_script(script: str) -> Effect:
+    effect = _CONTROL
+    for part in re.finditer("[^;]+", script):
+        found = _by_first_word(part[0])
+        if found is _END or found is _SET:
+            effect = _SET
+        elif found is not _CONTROL:
+            # Even DISCARD PLANS takes the snapshot.
+            return _SET if _precedes_snapshot(script) else _SCRIPT
+    return effect
+
+
 def _by_first_word(sql: str) -> Effect:
+    if _is_harmless_set(sql):
+        return _CONTROL
     word = _first_word(sql)
     return _FIRST_WORDS.get(word[1].lower() if word else "", _UNKNOWN)
 

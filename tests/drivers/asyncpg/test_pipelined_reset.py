@@ -367,3 +367,13 @@ async def test_a_cached_statement_keeps_no_borrowers_time_zone(postgres_url, how
                 await conn.execute("set timezone = 'Asia/Tokyo'")
             assert await conn.fetchval(query) == -9 * 3600
         assert await pool.fetchval(query) == 0
+
+
+@pytest.mark.parametrize("value", [b"HELLO", b"IE\0\0\0"])
+async def test_a_row_that_looks_like_the_end_of_a_reply_is_only_a_row(postgres_url, relay, value):
+    link = relay(postgres_url)
+    async with pool_of_one(link.url) as pool, pool.acquire() as conn:
+        sql = "select '12:00Z', $1::bytea from generate_series(1, 12)"
+        await conn.fetch(sql, b"")
+        link.split_replies(7)  # which shares no factor with a row's length
+        assert [tuple(row) for row in await conn.fetch(sql, value)] == [("12:00Z", value)] * 12

@@ -218,6 +218,8 @@ async def test_an_argument_is_sent_as_the_columns_new_type(make_pool, other, ins
             ("float8", "numeric", Decimal("0.12345678901234567891")),
             ("date", "timestamp", dt.datetime(2024, 1, 2, 3, 4)),
             ("int[]", "numeric[]", [[Decimal("1.5")]]),
+            ("int[]", "bigint[]", [1, -(2**40), 2]),
+            ("float4[]", "float8[]", [0.5, 0.1]),
         ]:
             await other.execute(f"drop table if exists t; create table t (n {old})")
             await pool.expire_connections()
@@ -385,3 +387,82 @@ async def test_statements_that_change_nothing_are_not_checked_again(make_pool):
                     await conn.fetchval("select $1::int", n)
                 sent = conn.session.protocol.queries_count - before
         assert sent == 3
+
+
+async def count_round_trips(pool, work):
+    for _ in range(2):  # the first time, the pool learns what each statement does
+        async with pool.transaction() as conn:
+            await conn.execute("select 1")
+            await conn.execute("select 1")
+            pipeline, writes = conn.session.pipeline, []
+            pipeline.write = lambda data, write=pipeline.write, to=writes: to.append(write(data))
+            await work(conn)
+            del pipeline.write
+    return len(writes)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SET LOCAL app.tenant = 'a'",
+        'set "request.jwt.claims" to 1',
+        "set local statement_timeout = '5s'; set local app.rate_limit = 2",
+        "set constraints all deferred",
+    ],
+)
+async def test_a_setting_that_no_plan_depends_on_costs_no_check(make_pool, sql):
+    async def work(conn):
+        await conn.execute(sql)
+        await conn.fetch("select 2")
+
+    async with make_pool() as pool:
+        assert await count_round_trips(pool, work) == 2
+
+
+async def test_a_cursor_leaves_no_statement_to_close(make_pool):
+    async def work(conn):
+        for _ in range(3):
+            await conn.cursor("select 2")
+
+    async with make_pool() as pool:
+        assert await count_round_trips(pool, work) == 6
+
+
+@pytest.mark.parametrize("largest", [10, 15_000])
+async def test_cursors_over_a_new_type_can_take_turns(make_pool, other, largest):
+    await other.execute("create type mood as enum ('a', 'b')")
+    async with make_pool(connect_args={"max_cacheable_statement_size": largest}) as pool:
+        async with pool.transaction() as conn:
+            moods = await conn.cursor("select array[unnest(enum_range(null::mood))]")
+            numbers = await conn.cursor("select generate_series(1, 2)")
+            rows = [(await cursor.fetchrow())[0] for cursor in (moods, numbers) * 2]
+        assert rows == [["a"], 1, ["b"], 2]
+
+
+@pytest.mark.parametrize("savepoint", [False, True])
+async def test_the_end_of_a_transaction_may_leave_the_baseline(make_pool, other, savepoint):
+    await other.execute("create table t (n numeric); create schema b; create table b.t (n float8)")
+    async with make_pool() as pool:
+        async with pool.acquire() as conn:
+            await conn.execute("set search_path = b")
+            async with conn.transaction():
+                await conn.execute("set local search_path to default")
+                if savepoint:
+                    await conn.execute("savepoint s")
+                    await conn.execute("rollback to s")
+                await conn.execute("delete from t")
+            await conn.execute(INSERT, 1.5)
+        await pool.execute(INSERT, 1 / 3)
+    await other.execute(INSERT, 1 / 3)
+    assert await other.fetchval("select count(distinct n) from t") == 1
+
+
+async def test_a_prepared_statements_cursor_gets_no_earlier_borrowers_plan(make_pool, other):
+    name, value, expression = READINGS[0]
+    await other.execute(answer_function("answer", expression))
+    async with make_pool() as pool:
+        usual = await pool.fetchval("select answer()")
+        async with pool.transaction() as conn:
+            await conn.execute(f"set local {name} = '{value}'")
+            statement = await conn.prepare("select answer()")
+            assert [row[0] async for row in statement.cursor()] != [usual]
