@@ -183,9 +183,9 @@ class SqlConnector(Connector[Conn]):
     async def commit(self, conn: Conn) -> None:
         """Commit, or raise `UncommittedWork` if the server has already given up on the work."""
 
-    def commits_sent(self, conn: Conn) -> int:
-        """A count that grows with each COMMIT. Work that has sent its own is never repeated."""
-        return 0
+    def watch_commits(self, conn: Conn) -> Callable[[], bool]:
+        """Returns a function that ends the watch, and tells if anything may have committed."""
+        return lambda: False
 
     async def execute_in_transaction(self, conn: Conn, sql: str) -> None:
         """Run a statement, such as SAVEPOINT, and leave the transaction open."""

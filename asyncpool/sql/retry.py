@@ -82,11 +82,11 @@ class _Attempt(Generic[Conn]):
             conn = lease.conn
             if conn is None:  # it has joined another
                 return await work(handle)
-            commits = connector.commits_sent(conn)
+            end_watch = connector.watch_commits(conn)
             try:
                 result = await work(handle)
             finally:
-                self._work_has_committed = connector.commits_sent(conn) != commits
+                self._work_has_committed = end_watch()
             if lease.conn is not None and not self._work_has_committed:
                 self._is_lost = lease.is_broken or ask(connector.is_closed, conn)
                 if self._is_lost:

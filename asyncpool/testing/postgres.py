@@ -174,10 +174,10 @@ class _SharingConnector(AsyncpgConnector):
 
     proxies = Proxies(_Handle, {_Routed: Dependent, _Transaction: Dependent})
 
-    commits_sent = SqlConnector.commits_sent
     configure = SqlConnector.configure
     flush = Connector.flush
     host_count = Connector.host_count
+    watch_commits = SqlConnector.watch_commits
     needs_ping = Connector.needs_ping
     ping = Connector.ping
     set_baseline = Connector.set_baseline

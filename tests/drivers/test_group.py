@@ -1,6 +1,7 @@
 """A group of pools on real servers."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 import textwrap
@@ -29,6 +30,28 @@ async def test_the_server_never_counts_more_than_max_total(postgres, driver):
         calls = [group[number % 30].fetchval(f"select {number}") for number in range(90)]
         assert await asyncio.gather(*calls) == list(range(90))
         assert group.stats().connect_failures == 0
+
+
+async def test_mysql_never_counts_more_than_max_total(mariadb, mariadb_url):
+    user, database = f"u{uuid.uuid4().hex[:16]}", mariadb_url.rpartition("/")[2]
+    mariadb.sql(f"create user {user} with max_user_connections {LIMIT}")
+    mariadb.sql(f"grant select on {database}.* to {user}")
+    async with PoolGroup(lambda _: mariadb.url_for(database, user), max_total=LIMIT) as group:
+        calls = [group[number % 10].fetchval(f"select {number}") for number in range(30)]
+        assert await asyncio.gather(*calls) == list(range(30))
+        assert group.stats().connect_failures == 0
+
+
+async def test_a_tenant_that_only_listens_and_locks_is_kept(postgres_url, driver):
+    async with PoolGroup(lambda _: driver(postgres_url), max_total=3) as group:
+        async with group["a"].listen("jobs") as notifications, group["a"].lock("leader"):
+            gc.collect(1)
+            await asyncio.gather(*(group[n].execute(f"notify jobs, '{n}'") for n in range(5)))
+            assert {(await anext(notifications)).payload for _ in range(5)} == set("01234")
+            labels = sorted(holder.label for holder in group.holders())
+            assert labels == ["listen(jobs)", "lock(leader)"]
+        await asyncio.gather(*(group[n].fetchval("select pg_sleep(0.05)") for n in range(3)))
+        await eventually(lambda: "a" not in group)
 
 
 async def test_a_slot_is_free_only_once_the_server_has_let_go(postgres_url, relay, driver):

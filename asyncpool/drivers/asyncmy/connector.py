@@ -17,6 +17,7 @@ from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.asyncmy import baseline, private
 from asyncpool.drivers.asyncmy.baseline import parse_settings
 from asyncpool.drivers.asyncmy.cancel import Canceller
+from asyncpool.drivers.asyncmy.commits import CommitWatch
 from asyncpool.drivers.asyncmy.connect import Server
 from asyncpool.drivers.asyncmy.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.asyncmy.session import (
@@ -191,8 +192,8 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         session = session_of(conn)
         await session.run(session.commit())
 
-    def commits_sent(self, conn: asyncmy.Connection) -> int:
-        return session_of(conn).commits_sent
+    def watch_commits(self, conn: asyncmy.Connection) -> Callable[[], bool]:
+        return CommitWatch(session_of(conn)).end
 
     async def execute_in_transaction(self, conn: asyncmy.Connection, sql: str) -> None:
         session = session_of(conn)

@@ -130,15 +130,26 @@ def failed_at(conn: Connection, tls: ssl.SSLContext) -> bool:
     return conn._ssl_context is tls and not conn._secure
 
 
-def record_sql(conn: Connection) -> None:
-    """Keep all SQL that is sent from now until `take_recorded_sql`."""
-    send, sent = conn._execute_command, list[str]()
+def watch_sql(conn: Connection, before_send: Callable[[str], None]) -> Callable[[], None]:
+    """Call `before_send` with the text of each command. Returns the function that stops that."""
+    vars(conn).pop("_execute_command", None)
+    send = conn._execute_command
 
-    async def record_and_send(command: int, sql: str | bytes) -> None:
-        sent.append(sql if isinstance(sql, str) else sql.decode(conn._encoding, "replace"))
+    async def report_and_send(command: int, sql: str | bytes) -> None:
+        before_send(sql if isinstance(sql, str) else sql.decode(conn._encoding, "replace"))
         await send(command, sql)
 
-    vars(conn).update(_execute_command=record_and_send, _asyncpool_sql=sent)
+    def stop() -> None:
+        if conn._execute_command is report_and_send:  # or it has a later borrower's
+            del vars(conn)["_execute_command"]
+
+    vars(conn)["_execute_command"] = report_and_send
+    return stop
+
+
+def record_sql(conn: Connection) -> None:
+    """Keep all SQL that is sent from now until `take_recorded_sql`."""
+    watch_sql(conn, vars(conn).setdefault("_asyncpool_sql", []).append)
 
 
 def take_recorded_sql(conn: Connection) -> list[str]:

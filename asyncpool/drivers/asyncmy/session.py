@@ -53,7 +53,6 @@ class Session:
         self.pending_reset: list[bytes] | None = None  # sent, and its replies not yet read
         self._is_committing = False
         self._writes = WriteDetector(conn)
-        self.commits_sent = 0
 
         # Set by a borrower's doings, and cleared by `restore_client`.
         self.needs_cleanup = False  # any of the rest is set
@@ -96,6 +95,11 @@ class Session:
         if result is not None and (result.has_next or result.unbuffered_active):
             return False
         return self.canceller.task is None
+
+    @property
+    def is_checking_transaction(self) -> bool:
+        """Whether a command that is sent now is the pool's own, after an error."""
+        return self._unchecked_error is not None
 
     def in_transaction(self) -> bool:
         if self.conn.server_status & IN_TRANSACTION:
@@ -219,7 +223,6 @@ class Session:
         if not self.is_at_rest:
             await self.conn.ping(False)  # so that the next reply is the COMMIT's
         self._is_committing = True
-        self.commits_sent += 1
         try:
             await self.conn.commit()
         except errors.Error:

@@ -220,8 +220,9 @@ class AsyncpgConnector(PostgresConnector[Connection, Session]):
         if status != "COMMIT":
             raise postgres.aborted_transaction()
 
-    def commits_sent(self, conn: Connection) -> int:
-        return conn.session.commits_sent
+    def watch_commits(self, conn: Connection) -> Callable[[], bool]:
+        before = conn.session.commits_sent
+        return lambda: conn.session.commits_sent != before
 
     async def execute_in_transaction(self, conn: Connection, sql: str) -> None:
         await conn.execute(sql)

@@ -223,8 +223,10 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
     async def commit(self, conn: Connection) -> None:
         await conn.commit()
 
-    def commits_sent(self, conn: Connection) -> int:
-        return self._session(conn).statements.commits_sent
+    def watch_commits(self, conn: Connection) -> Callable[[], bool]:
+        statements = self._session(conn).statements
+        before = statements.commits_sent
+        return lambda: statements.commits_sent != before
 
     async def execute_in_transaction(self, conn: Connection, sql: str) -> None:
         await conn.execute(sql.encode(), prepare=False)

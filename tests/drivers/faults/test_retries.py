@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from tests.drivers.conformance.database import INSERT
-from tests.drivers.conformance.drivers import POSTGRES, on
+from tests.drivers.conformance.drivers import POSTGRES, SERVERS, on
 from tests.rig.waiting import block_until, eventually
 
 
@@ -96,3 +96,65 @@ async def test_work_that_has_committed_a_part_is_never_repeated(driver, db, pool
     with pytest.raises(driver.error) as caught:
         await pool.run_transaction(work)
     assert caught.value.sqlstate == "40001"
+
+
+@on(SERVERS[-1:])
+@pytest.mark.parametrize(
+    ("sql", "commits"),
+    [
+        ("COMMIT", True),
+        ("commit and chain", True),
+        ("start transaction", True),
+        ("create table other (n int)", True),
+        ("call commits()", True),
+        ("create temporary table other (n int)", False),
+        ("select 'commit'", False),
+    ],
+)
+async def test_work_that_mysql_has_committed_is_never_repeated(driver, db, pool, sql, commits):
+    db.outside("drop table if exists other")
+    db.outside("drop procedure if exists commits")
+    db.outside("create procedure commits() commit")
+    attempts = []
+
+    async def work(conn):
+        attempts.append(conn)
+        await conn.begin()  # with nothing before it to commit
+        await driver.rows(conn, INSERT, len(attempts), "a")
+        if len(attempts) == 1:
+            await driver.rows(conn, sql)
+            db.kill_sessions()
+            await driver.rows(conn, "select 1")
+
+    with pytest.raises(driver.error) if commits else contextlib.nullcontext():
+        await pool.run_transaction(work)
+    assert await db.committed(pool) == [1 if commits else 2]
+
+
+@on(SERVERS[-1:])
+@pytest.mark.parametrize("autocommit", [False, True])
+@pytest.mark.parametrize("join", [False, True])
+async def test_a_mysql_deadlock_is_not_taken_for_a_commit(driver, db, autocommit, join):
+    pool = await db.open(max_size=2, connect_args={"autocommit": autocommit})
+    await pool.executemany(db.insert, [(1, ""), (2, "")])
+    both_have_one, attempts = asyncio.Barrier(2), []
+
+    async def work(conn, first, second):
+        attempts.append(first)
+        update = "update items set name = concat(name, 'x') where id = ?"
+        await driver.rows(conn, update, first)
+        if attempts.count(first) == 1:
+            await both_have_one.wait()
+        try:
+            async with pool.transaction(join=True) if join else contextlib.nullcontext():
+                await driver.rows(conn, update, second)
+        except driver.error:
+            with contextlib.suppress(driver.error):
+                await conn.rollback()
+            raise
+
+    await asyncio.gather(
+        pool.run_transaction(lambda conn: work(conn, 1, 2)),
+        pool.run_transaction(lambda conn: work(conn, 2, 1)),
+    )
+    assert db.outside("select name from items") == [("xx",), ("xx",)]
