@@ -37,7 +37,7 @@ class Admission:
             lease.asked_at, timeout = lease.since, lease.timeout
         else:
             timeout = lease.time_left()
-        max_waiters = config.max_waiters
+        max_waiters = None if lease.is_dedicated else config.max_waiters
         if timeout == 0 or (max_waiters is not None and len(queue.waiters) >= max_waiters):
             timeout = self._admit_over_limit(lease, queue, timeout)
         if (share := self._state.share) is not None:

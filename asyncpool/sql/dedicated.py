@@ -16,7 +16,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from asyncpool.base.connector import LockConnector
-from asyncpool.base.errors import ConfigError, PoolClosed, PoolTimeout, TooManyWaiters
+from asyncpool.base.errors import ConfigError, PoolClosed, PoolTimeout
 from asyncpool.base.events import describe
 from asyncpool.base.stats import CloseReason
 from asyncpool.core.engine import Engine
@@ -268,7 +268,7 @@ class DedicatedConnection(ABC, Generic[B, C]):
     def _recover(self, lease: Lease[Any], error: Exception) -> None:
         """Drop the connection. A failure that another would repeat is also the blocks' answer."""
         is_broken = lease.is_broken or (self._lease is not None and not self.is_connected)
-        if not (is_broken or lease.is_outdated or isinstance(error, PoolTimeout | TooManyWaiters)):
+        if not (is_broken or lease.is_outdated or isinstance(error, PoolTimeout)):
             for block in self.blocks:
                 block.answer(error)
         if not isinstance(error, ConfigError) or any(block.is_ready for block in self.blocks):

@@ -194,3 +194,18 @@ async def test_a_reader_in_another_task_ends_though_leaving_is_cancelled():
             reader = await started(anext(notifications, "ended"))
             await asyncio.sleep(60)
     assert await reader == "ended"
+
+
+@virtual
+async def test_a_pool_that_is_always_full_does_not_keep_a_listener_out():
+    pool, _ = await full_pool(SessionConnector(), max_size=1, max_waiters=1)
+
+    async def keep_busy():
+        while True:
+            await hold(pool, 0.1)
+
+    for _ in range(2):
+        await started(keep_busy())
+    began = now()
+    async with pool.listen("jobs"):
+        assert now() - began < 0.2
