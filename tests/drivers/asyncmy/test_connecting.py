@@ -91,6 +91,8 @@ async def test_tls_can_be_turned_off(open_pool, tls, query):
 
 
 async def test_only_optional_tls_gives_way_to_a_server_with_old_ciphers(open_pool, tls):
+    if tls[0].is_oracle:
+        pytest.skip("Oracle's MySQL no longer starts with such a cipher")
     pem = tls[0].folder / "server.pem"
     server = MariaDB(tls_version="TLSv1.2", ssl_cipher="ECDHE-ECDSA-AES128-SHA")
     own = server.folder / "server.pem"

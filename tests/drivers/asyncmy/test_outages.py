@@ -140,7 +140,7 @@ def test_a_job_leaves_no_locks_while_its_loop_is_stopped(
     outside("insert into items (id) values (1)")
     link = relay(mariadb_url)
     with asyncio.Runner(loop_factory=loop_factory) as runner:
-        pool = asyncpool.create_pool(link.url, max_size=1, reset=reset)
+        pool = asyncpool.create_pool(link.url, max_size=1, reset=reset, close_timeout=0.1)
         runner.run(pool.open())
         link.delay_connects(60)  # so that no kill gets through in time
         with contextlib.suppress(TimeoutError):
