@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from asyncpool.base.config import is_pool_option
@@ -217,7 +217,7 @@ def _text_of(url: object) -> str:
         path = os.fsdecode(url)
         return "sqlite:///" + (path if path == _MEMORY else quote(os.fsencode(_absolute(path))))
     if hasattr(url, "render_as_string"):
-        return str(url.render_as_string(hide_password=False)).replace(" ", "%20")
+        return _text_of_sqlalchemy_url(url)
     if isinstance(url, bytes):
         return os.fsdecode(url)
     if isinstance(url, str):
@@ -225,6 +225,13 @@ def _text_of(url: object) -> str:
     if not _SCHEME.match(text := str(url)):
         raise ConfigError(f"The database URL must be text or a URL, not {type(url).__name__}.")
     return text
+
+
+def _text_of_sqlalchemy_url(url: Any) -> str:
+    """SQLAlchemy 2.0 does not encode the database's name, so that is left out and put back."""
+    text: str = url.set(database="").render_as_string(hide_password=False)
+    location, mark, query = text.replace(" ", "%20").partition("?")
+    return location + quote(url.database or "") + mark + query
 
 
 def _url_from_keywords(text: str) -> str:

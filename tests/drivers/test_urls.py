@@ -213,6 +213,13 @@ def test_raw_characters_that_cannot_be_part_of_a_password(rest, user, database):
     assert (url.user, url.database, url.hosts[0].name[:2]) == (user, database, "db")
 
 
+@pytest.mark.parametrize("database", ["a?b", "a%41", "a@b c", None])
+def test_a_sqlalchemy_url_keeps_its_database(database):
+    built = sqlalchemy.URL.create("mysql", "app", "p?w", "db", 1, database, {"charset": "utf8"})
+    url = parse_server_url(built)
+    assert (url.database, url.password, url.parameters) == (database, "p?w", {"charset": "utf8"})
+
+
 def test_repr_shows_no_secret():
     shown = repr(parse_server_url("postgresql://app:hunter@db/x?sslpassword=hunter"))
     assert "app" in shown
