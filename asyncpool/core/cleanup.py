@@ -31,8 +31,8 @@ class Cleanup:
     async def wait(self, limit: float | None = None) -> None:
         """Wait for the end, or for `limit` seconds."""
         done = asyncio.get_running_loop().create_future()
-        self.when_done.append(lambda: done.set_result(None))
-        await asyncio.wait([done], timeout=limit)
+        self.when_done.append(lambda: done.done() or done.set_result(None))
+        await (done if limit is None else asyncio.wait([done], timeout=limit))
 
     def finish(self) -> None:
         for callback in self.when_done:
