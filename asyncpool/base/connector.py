@@ -96,6 +96,10 @@ class Connector(ABC, Generic[Conn]):
     async def rollback(self, conn: Conn) -> None:
         """Settle any cancelled operation, and end any open transaction."""
 
+    def should_replace(self, conn: Conn) -> bool:
+        """Tell, after `rollback`, whether a new connection would serve better than a reset."""
+        return False
+
     async def reset(self, conn: Conn) -> None:
         """Undo whatever else the borrower did to the session."""
 

@@ -109,6 +109,8 @@ class Cleaner:
         if cleanup.lost_work:
             cleanup.lost_work = await connector.has_uncommitted_writes(conn)
         await connector.rollback(conn)
+        if connector.should_replace(conn):
+            self._lifecycle.retire_when_free(entry, CloseReason.MAX_USES)
         mode = state.config.reset
         if entry.close_reason is None:
             if callable(mode):

@@ -1,5 +1,8 @@
 """The connector for PostgreSQL on asyncpg."""
 
+# Borrowers see asyncpg's own type, while the methods here get the subclass that `_open` made.
+# mypy: disable-error-code="override"
+
 from __future__ import annotations
 
 import asyncio
@@ -25,7 +28,7 @@ from asyncpool.drivers.sockets import has_hung_up, has_input
 _logger = logging.getLogger("asyncpool")
 
 
-class AsyncpgConnector(PostgresConnector[Connection, Session]):
+class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", Session]):
     """PostgreSQL through asyncpg. `connect` replaces `asyncpg.connect`, and gets its keywords."""
 
     proxies = PROXIES
@@ -141,6 +144,10 @@ class AsyncpgConnector(PostgresConnector[Connection, Session]):
             await session.run("ROLLBACK")
         elif not session.pipeline.is_idle:
             await session.catch_up()  # ends what an unfinished prepare began
+
+    def should_replace(self, conn: Connection) -> bool:
+        plans = conn.session.plans
+        return self.config.reset == "session" and plans is not None and plans.checks_left <= 0
 
     async def reset(self, conn: Connection) -> None:
         session = conn.session

@@ -341,6 +341,8 @@ class Session(PostgresSession):
             return True
         if plans is None or self.awaited_because or self.needs_awaited_reset or self.codecs:
             return False
+        if plans.checks_left <= 0:
+            return False  # it is to be replaced
         # asyncpg would encode the next borrower's arguments before hearing of the reset.
         if self.server.get_text_codec() is not self.encoding:
             return False

@@ -13,6 +13,7 @@ statement's first word only says when to ask; the reset asks about what got past
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from enum import Enum, auto
@@ -51,7 +52,12 @@ HAS_TEMP = "the session has a temporary schema"
 #: Gives a row if `Plans.always_checks` must be set.
 TEMP_QUERY = f"SELECT '{HAS_TEMP}' WHERE pg_catalog.pg_my_temp_schema() <> 0"
 
-_VALUES = ", ".join(f"pg_catalog.current_setting('{name}')" for name in _SETTINGS)
+_MOST_CHECKS: float = 500
+
+# One column is quicker to read than fifteen.
+_VALUES = "pg_catalog.concat_ws(E'\\037', {})".format(
+    ", ".join(f"pg_catalog.current_setting('{name}')" for name in _SETTINGS)
+)
 # The time stands for temporary objects that are not known, as it makes the scope a new one.
 _SCOPE_QUERY = (
     f"SELECT {_VALUES}, CASE WHEN pg_catalog.pg_my_temp_schema() <> 0 "
@@ -127,8 +133,8 @@ class Plans:
     """One session's scope. Before each statement, await `check` if it `needs_check`, and `note`."""
 
     __slots__ = (
-        *("effects", "scope", "missed_query", "always_checks", "_baseline", "_query"),
-        *("_is_unsure", "_was_set", "_is_stale", "_is_tuned", "_may_revert", "_tested"),
+        *("effects", "scope", "missed_query", "always_checks", "checks_left", "_baseline"),
+        *("_query", "_is_unsure", "_was_set", "_is_stale", "_is_tuned", "_may_revert", "_tested"),
     )
 
     def __init__(self, effects: Effects, baseline: Scope, missed_query: str) -> None:
@@ -137,6 +143,8 @@ class Plans:
         #: Gives a reason if the session has changed unseen. Then discard the plans, and set:
         self.missed_query = missed_query
         self.always_checks = False
+        #: Counts down while it always checks. At zero, that has cost more than a new connection.
+        self.checks_left = _MOST_CHECKS
         self._query = _SCOPE_QUERY
         self._is_unsure = False  # `scope` may be out of date
         self._was_set = False  # and it is expected to be
@@ -158,8 +166,9 @@ class Plans:
             f"SELECT CASE WHEN {has_temp} THEN '{HAS_TEMP}' ELSE 'a function changed a setting' "
             f"END WHERE {has_temp} OR {watched} <> {literal(str(known))}"
         )
-        plans = cls(effects, *_shared((*row[:-2], None), missed_query))
-        plans.always_checks = row[-2] is not None
+        plans = cls(effects, *_shared(_scope(row[0], None), missed_query))
+        if row[1] is not None:  # `init` has made a temporary table, and would again
+            plans.always_checks, plans.checks_left = True, math.inf
         return plans
 
     def needs_check(self, effect: Effect) -> bool:
@@ -171,8 +180,9 @@ class Plans:
             await fetch(DISCARD_PLANS)
             return
         discards = self._is_stale or self.always_checks
+        self.checks_left -= self.always_checks
         [row] = await fetch(f"{DISCARD_PLANS}; {self._query}" if discards else self._query)
-        scope = tuple(row[:-1])
+        scope = _scope(row[0], row[1])
         if self._tested is not None and self.effects.get(self._tested) is _UNKNOWN:
             self.effects[self._tested] = _NONE if scope == self.scope else _CHANGE
         if scope[-1] is not None:
@@ -219,7 +229,7 @@ class Plans:
 
     def note_reports(self, reported: Callable[[str], str | None]) -> None:
         """Compare with what the server has reported by itself."""
-        if any(reported(name) != self.scope[_POSITIONS[name.lower()]] for name in _REPORTED):
+        if tuple(map(reported, _REPORTED)) != self.scope[len(_NAMING) :][: len(_REPORTED)]:
             self._is_unsure = self._is_stale = True
 
     def begin(self, settings: Mapping[str, str]) -> bool:
@@ -246,6 +256,7 @@ class Plans:
             discards |= _plans_differ(self.scope, self._baseline)
             self.scope = self._baseline
         if discards or self._may_revert:
+            self.checks_left -= self.always_checks
             self._was_set = self._is_stale = self._is_tuned = self._may_revert = False
         self._is_unsure, self._tested = False, None
         return discards
@@ -276,6 +287,10 @@ def is_outdated(sqlstate: str | None, context: str | None) -> bool:
     The server refuses such a statement before it runs. A function's error has another context.
     """
     return sqlstate in _OUTDATED and (context is None or context.startswith("unnamed portal"))
+
+
+def _scope(values: str | None, temp: str | None) -> Scope:
+    return (*str(values).rsplit("\037", len(_SETTINGS) - 1), temp)
 
 
 def _plans_differ(one: Scope, other: Scope) -> bool:

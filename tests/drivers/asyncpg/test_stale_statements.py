@@ -466,3 +466,18 @@ async def test_a_prepared_statements_cursor_gets_no_earlier_borrowers_plan(make_
             await conn.execute(f"set local {name} = '{value}'")
             statement = await conn.prepare("select answer()")
             assert [row[0] async for row in statement.cursor()] != [usual]
+
+
+@pytest.mark.parametrize("by_init", [False, True])
+async def test_a_past_temporary_table_does_not_slow_the_pool_for_good(
+    make_pool, monkeypatch, caplog, by_init
+):
+    monkeypatch.setattr("asyncpool.drivers.postgres.plans._MOST_CHECKS", 10)
+    temp = "create temp table scratch (); drop table scratch"
+    async with make_pool(init=(lambda conn: conn.execute(temp)) if by_init else None) as pool:
+        await pool.execute(temp)
+        for _ in range(15):
+            async with pool.transaction() as conn:
+                assert [await conn.fetchval("select $1::int", n) for n in range(3)] == [0, 1, 2]
+        assert pool.stats().connects == (1 if by_init else 2)
+    assert not caplog.records
