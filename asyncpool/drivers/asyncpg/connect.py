@@ -201,17 +201,29 @@ class _Loop:
     ) -> tuple[asyncio.Transport, asyncio.Protocol]:
         if options.get("ssl"):
             options["server_hostname"] = host
-        # asyncpg's protocol comes last: one that is made and then cancelled logs an error.
         transport, _ = await self._loop.create_connection(
             asyncio.Protocol, self._address or host, port, **options
         )
-        if transport.is_closing():
-            raise ConnectionResetError(f"{host} closed the connection")
-        protocol = factory()
-        private.ignore_late_tls_answer(protocol)
-        transport.set_protocol(protocol)
-        protocol.connection_made(transport)
-        return transport, protocol
+        return _attach(factory, transport, host)
+
+    async def create_unix_connection(
+        self, factory: Callable[[], asyncio.Protocol], path: str
+    ) -> tuple[asyncio.Transport, asyncio.Protocol]:
+        transport, _ = await self._loop.create_unix_connection(asyncio.Protocol, path)
+        return _attach(factory, transport, path)
+
+
+def _attach(
+    factory: Callable[[], asyncio.Protocol], transport: asyncio.Transport, server: str
+) -> tuple[asyncio.Transport, asyncio.Protocol]:
+    """asyncpg's protocol comes last: one that is made and then cancelled logs an error."""
+    if transport.is_closing():
+        raise ConnectionResetError(f"{server} closed the connection")
+    protocol = factory()
+    private.ignore_late_tls_answer(protocol)
+    transport.set_protocol(protocol)
+    protocol.connection_made(transport)
+    return transport, protocol
 
 
 async def _check_target(conn: PlainConnection, target: str) -> None:

@@ -1,6 +1,7 @@
 """Choosing among several hosts, on both drivers."""
 
 import asyncio
+import gc
 import itertools
 import sys
 from urllib.parse import quote
@@ -206,4 +207,18 @@ async def test_an_answer_to_a_cancelled_tls_request_logs_nothing(ask, loop_error
         writer.write(b"N")
         await asyncio.wait([connecting])
         writer.close()
+    assert loop_errors == []
+
+
+async def test_cancelling_at_any_step_on_a_unix_socket_logs_nothing(ask, primary, loop_errors):
+    url = f"postgresql://postgres@/postgres?host={primary.folder}&port={primary.port}"
+    for turns in range(12):
+        connecting = asyncio.create_task(ask(url, "select pg_sleep(0.1)"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        connecting.cancel()
+        await asyncio.wait([connecting])
+    await eventually(lambda: not primary.backends())
+    await asyncio.sleep(hosts._CANCEL_TIMEOUT)  # until then, a timer refers to each attempt
+    gc.collect()
     assert loop_errors == []
