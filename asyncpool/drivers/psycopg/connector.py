@@ -102,9 +102,9 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
 
     async def ping(self, conn: Connection) -> None:
         session = self._session(conn)
-        session.raise_if_closed()
+        session.waiter.raise_if_closed()
         await super().ping(conn)
-        session.raise_if_closed()  # the server's goodbye may be right behind its reply
+        session.waiter.raise_if_closed()  # the server's goodbye may be right behind its reply
         if self.is_closed(conn):
             raise psycopg.OperationalError("the server closed the connection")
 
@@ -112,7 +112,9 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         return conn.closed or has_hung_up(conn.fileno())
 
     def needs_ping(self, conn: Connection) -> bool:
-        return bool(conn.closed or self._session(conn).fatal_error()) or has_input(conn.fileno())
+        return bool(conn.closed or self._session(conn).waiter.fatal_error()) or has_input(
+            conn.fileno()
+        )
 
     def _resets_session(self, session: Session) -> bool:
         return self.config.reset == "session" and session.is_own_postgres_session
@@ -121,7 +123,11 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         session = self._session(conn)
         if whole_session and session.pooler != "transaction":
             return False
-        if conn.pgconn.transaction_status != IDLE or session.is_busy or session.fatal_error():
+        if (
+            conn.pgconn.transaction_status != IDLE
+            or session.is_busy
+            or session.waiter.fatal_error()
+        ):
             return False
         self._end_lease(session)
         return True
@@ -162,9 +168,11 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
 
     async def rollback(self, conn: Connection) -> None:
         session = self._session(conn)
+        if session.is_reset and not session.is_altered:  # by `has_uncommitted_writes`
+            return
         if session.is_busy:
             await session.end_operations()
-        session.raise_if_closed()
+        session.waiter.raise_if_closed()
         if conn.pgconn.transaction_status != IDLE:
             await self._roll_back(session)
         else:
@@ -183,11 +191,11 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         if not session.is_reset:
             await session.reset()
         session.is_reset = False
-        session.raise_if_closed()
+        session.waiter.raise_if_closed()
 
     def classify(self, conn: Connection, error: BaseException) -> Fault:
         session = self._session(conn)
-        if conn.closed or error is session.fatal_error():
+        if conn.closed or error is session.waiter.fatal_error():
             return Fault.DEAD
         if isinstance(error, psycopg.Error):
             if error.sqlstate == postgres.UNKNOWN_PREPARED_STATEMENT:

@@ -106,7 +106,7 @@ class PsycopgHandle(Handle[PooledConnection]):
     async def __aexit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         """Commit or roll back. As with psycopg's own pool, the connection stays borrowed."""
         conn = self._lease.conn
-        if conn is None:
+        if conn is None or (conn.closed and conn.autocommit and not conn.session.may_have_written):
             return
         if kind is None:
             await self._track(conn.commit())

@@ -20,7 +20,7 @@ from asyncpool.drivers.postgres.session import PostgresSession
 from asyncpool.drivers.psycopg import private
 from asyncpool.drivers.psycopg.cancel import request_cancel
 from asyncpool.drivers.psycopg.statements import Statements
-from asyncpool.drivers.psycopg.waiter import ABORTED, ACTIVE, BROKEN, IDLE, IN_TRANSACTION, Waiter
+from asyncpool.drivers.psycopg.waiter import ACTIVE, BROKEN, IDLE, IN_TRANSACTION, Waiter
 
 Result = TypeVar("Result")
 
@@ -38,6 +38,7 @@ class PooledConnection(private.Hooked):
 
     def wait(self, gen: PQGen[Result], *args: Any, **limits: Any) -> Any:
         if args or limits:  # only `notifies` has them, and they differ between versions
+            self.session.note_exchange()
             return self.session.waiter.wait_in_psycopg(super().wait(gen, *args, **limits))
         return self.session.wait(gen)
 
@@ -85,11 +86,6 @@ class Session(PostgresSession):
         #: Whether the last exchange to start on a working transaction found it already begun.
         self.may_have_written = False
 
-        # libpq takes an error that comes between statements for a notice.
-        self._fatal_error: psycopg.Error | None = None
-        self._pass_notice_on = self.pgconn.notice_handler
-        self.pgconn.notice_handler = self._on_notice
-
     @property
     def announced_pid(self) -> int:
         return self.conn.info.backend_pid
@@ -103,55 +99,32 @@ class Session(PostgresSession):
     def abort(self) -> None:
         self.waiter.drop()
 
-    def _on_notice(self, notice: PGresult) -> None:
-        field = pq.DiagnosticField
-        if notice.error_field(field.SEVERITY_NONLOCALIZED) in (b"FATAL", b"PANIC"):
-            # Not built on `notice`, which libpq frees when this returns.
-            state = (notice.error_field(field.SQLSTATE) or b"").decode()
-            kind: type[psycopg.Error] = psycopg.OperationalError
-            with contextlib.suppress(KeyError):
-                kind = psycopg.errors.lookup(state)
-            reason = notice.error_field(field.MESSAGE_PRIMARY) or b""
-            self._fatal_error = kind(reason.decode(self.conn.info.encoding, "replace"))
-        if self._pass_notice_on is not None:
-            self._pass_notice_on(notice)
-
-    def fatal_error(self) -> psycopg.Error | None:
-        """The error with which the server ended the session, if that has been read."""
-        if self.pgconn.transaction_status != BROKEN:
-            self.pgconn.is_busy()  # which parses what has been read
-        return self._fatal_error
-
-    def raise_if_closed(self) -> None:
-        if self.fatal_error() or self.pgconn.transaction_status == BROKEN:
-            raise self._fatal_error or psycopg.OperationalError("the connection is closed")
-
     def wait(self, gen: PQGen[Result]) -> Awaitable[Result]:
         """Run an exchange, whether psycopg's or the pool's."""
+        if self.waiter.cancel_task is not None or private.is_entering_pipeline(self.conn):
+            return self._wait_when_ready(gen)
+        self.note_exchange()
+        return self.waiter.wait(gen)
+
+    async def _wait_when_ready(self, gen: PQGen[Result]) -> Result:
+        await self.waiter.finish_cancel()
+        self.note_exchange()
         if private.is_entering_pipeline(self.conn):
-            return self._enter_pipeline(gen)
-        return self.waiter.wait(self._watched(gen))
+            # Two exchanges, as one that is cancelled is still finished, and nothing would leave it.
+            await self.waiter.wait(self.statements.before_pipeline())
+        return await self.waiter.wait(gen)
 
-    async def _enter_pipeline(self, gen: PQGen[Result]) -> Result:
-        # Two exchanges, as one that is cancelled is still finished, and nothing would leave it.
-        await self.waiter.wait(self._watched(self.statements.before_pipeline()))
-        return await self.waiter.wait(self._watched(gen))
-
-    def _watched(self, gen: PQGen[Result]) -> PQGen[Result]:
+    def note_exchange(self) -> None:
+        """Say that an exchange is about to start."""
         self.is_reset = False
         status = self.pgconn.transaction_status
-        if status == BROKEN:
-            self.raise_if_closed()
+        if status == IDLE:
+            self.may_have_written = self.statements.has_work = False
         # Outside a pipeline, an exchange on an active connection continues a stream or a COPY.
-        if status < ABORTED and (status != ACTIVE or self.pgconn.pipeline_status):
-            self.may_have_written = status != IDLE
-            self.statements.has_work &= status != IDLE
-        try:
-            return (yield from gen)
-        except psycopg.OperationalError as error:
-            if error.sqlstate is None and self._fatal_error is not None:
-                raise self._fatal_error from error
-            raise
+        elif status == IN_TRANSACTION or (status == ACTIVE and self.pgconn.pipeline_status):
+            self.may_have_written = True
+        elif status == BROKEN:
+            self.waiter.raise_if_closed()
 
     async def run(self, sql: str, values: list[str] | None = None) -> list[PGresult]:
         """Run the pool's own SQL, in no transaction but one that is open already."""
@@ -276,7 +249,7 @@ class Session(PostgresSession):
         async with self.conn.lock:  # held by a stream that the collector is closing
             if self.pgconn.transaction_status == ACTIVE:
                 await self.waiter.discard_statement()
-        self.raise_if_closed()
+        self.waiter.raise_if_closed()
         if self.is_busy:
             raise RuntimeError("the borrower left a pipeline or a COPY unfinished")
 

@@ -27,7 +27,7 @@ _NOT_USABLE = (b"0A", b"22", b"25", b"42", b"XX")
 # would be rounded in silence if the column had been widened since, as from date to timestamp.
 _may_be_rounded = re.compile(rb"\s*(?:[\d/.-]+[ T]+)?\d+:\d|\s*[-+]?\d*\.\d+\s*$").match
 _did_work = re.compile(rb"NOTIFY|(?:INSERT 0|UPDATE|DELETE|MERGE) [1-9]").match
-_calls_notify = re.compile(rb"pg_notify\s*\(|^\s*do\b.*\bnotify\s", re.I | re.S).search
+_calls_notify = re.compile(r"pg_notify\s*\(|^\s*do\b.*\bnotify\s", re.I | re.S).search
 
 
 class Statements:
@@ -78,17 +78,18 @@ class Statements:
         """Return what must run first to bring the server's plans and the scope up to date."""
         plans = self.plans
         text = query if isinstance(query, str) else self._text_of(query)
+        # The server shows a pending pg_notify() in no way at all, so only the text can.
+        if "notify" in text.lower() and _calls_notify(text):
+            self.has_work = True
+        if plans is not None:
+            self._note_reports(plans)
+            self._reads_clock = reads_clock(text) is not None
+            if not self._is_changed and plans.note_if_ordinary(text):
+                return None
         effect = None if plans is None else plans.effects.of(text, may_be_script=True)
         if effect not in _ORDINARY and find_commit(text):
             self.commits_sent += 1
-        if plans is None or effect is None:
-            return None
-        self._note_reports(plans)
-        self._reads_clock = reads_clock(text) is not None
-        if self._is_changed or plans.needs_check(effect):
-            return self._catch_up(plans, effect, text)
-        self.note(effect, text)
-        return None
+        return None if plans is None or effect is None else self._catch_up(plans, effect, text)
 
     def before_pipeline(self) -> PQGen[None]:
         """The same, while the server can still be asked."""
@@ -99,7 +100,7 @@ class Statements:
     def _catch_up(self, plans: Plans, effect: Effect, text: str) -> PQGen[None]:
         if not self._pgconn.pipeline_status:
             yield from self._check(plans, effect)
-        elif self._is_changed and effect in (Effect.NONE, Effect.UNKNOWN):
+        elif self._is_changed and effect in _ORDINARY:
             yield from private.queue_command(self._conn, DISCARD_PLANS)
             effect = Effect.SCRIPT
         self.note(effect, text)
@@ -139,9 +140,6 @@ class Statements:
         self._last = query
         if self.record is not None:
             self.record(_texts(query))
-        # The server shows a pending pg_notify() in no way at all, so only the text can.
-        if b"notify" in query.query.lower() and _calls_notify(query.query):
-            self.has_work = True
 
     def on_results(self, results: list[PGresult]) -> None:
         """Hear the server's answer, which in a pipeline may be to an earlier statement."""

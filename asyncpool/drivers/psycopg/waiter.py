@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg import pq
 from psycopg.abc import PQGen
-from psycopg.pq.abc import PGconn
+from psycopg.pq.abc import PGconn, PGresult
 
 from asyncpool.drivers.psycopg import private
 from asyncpool.drivers.psycopg.cancel import request_cancel
@@ -42,7 +42,7 @@ _STEPS_AT_ONCE = 128
 
 
 class Waiter:
-    """Runs the exchanges of one connection, one at a time."""
+    """Runs the exchanges of one connection, one at a time, and knows why it has closed."""
 
     def __init__(self, conn: psycopg.AsyncConnection[Any], cancel_timeout: float) -> None:
         self._conn = conn
@@ -60,10 +60,36 @@ class Waiter:
         self._is_in_psycopg = False
         self._is_dropped = False
 
+        # libpq takes an error that comes between statements for a notice.
+        self._fatal_error: psycopg.Error | None = None
+        self._pass_notice_on = self._pgconn.notice_handler
+        self._pgconn.notice_handler = self._on_notice
+
+    def _on_notice(self, notice: PGresult) -> None:
+        field = pq.DiagnosticField
+        if notice.error_field(field.SEVERITY_NONLOCALIZED) in (b"FATAL", b"PANIC"):
+            # Not built on `notice`, which libpq frees when this returns.
+            state = (notice.error_field(field.SQLSTATE) or b"").decode()
+            kind: type[psycopg.Error] = psycopg.OperationalError
+            with contextlib.suppress(KeyError):
+                kind = psycopg.errors.lookup(state)
+            reason = notice.error_field(field.MESSAGE_PRIMARY) or b""
+            self._fatal_error = kind(reason.decode(self._conn.info.encoding, "replace"))
+        if self._pass_notice_on is not None:
+            self._pass_notice_on(notice)
+
+    def fatal_error(self) -> psycopg.Error | None:
+        """The error with which the server ended the session, if that has been read."""
+        if self._pgconn.transaction_status != BROKEN:
+            self._pgconn.is_busy()  # which parses what has been read
+        return self._fatal_error
+
+    def raise_if_closed(self) -> None:
+        if self.fatal_error() or self._pgconn.transaction_status == BROKEN:
+            raise self._fatal_error or psycopg.OperationalError("the connection is closed")
+
     async def wait(self, gen: PQGen[Result]) -> Result:
-        """Run an exchange to its end, and return its result."""
-        if self.cancel_task is not None:
-            await self.finish_cancel()
+        """Run an exchange to its end, and return its result. `finish_cancel` must come first."""
         try:
             try:
                 wanted = self._step(gen, None)
@@ -76,6 +102,10 @@ class Waiter:
             else:
                 result = await self._continue(gen, wanted)
             return result
+        except psycopg.OperationalError as error:
+            if error.sqlstate is None and self._fatal_error is not None:
+                raise self._fatal_error from error
+            raise
         except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):
             private.replace_pipeline_exit(self._conn, self._leave_pipeline)
             if self._pgconn.transaction_status == ACTIVE:

@@ -64,6 +64,26 @@ async def test_a_caught_timeout_is_no_success(open_pool, block, slow):
     assert (await ids(pool), pool.stats().connects) == ([], 1)
 
 
+async def test_a_connection_lost_while_listening_is_no_success(postgres, url, pool):
+    with pytest.raises(UncommittedWork):
+        async with pool.acquire() as conn:
+            await conn.execute(INSERT, [1])
+            postgres.terminate_backends(url)
+            with pytest.raises(psycopg.OperationalError):
+                await anext(conn.notifies())
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+async def test_a_lost_connection_fails_a_block_only_with_work_to_commit(open_pool, has_begun):
+    pool = await open_pool(connect_args={"autocommit": True})
+    with pytest.raises(psycopg.OperationalError) if has_begun else contextlib.nullcontext():
+        async with connection_block(pool) as conn:
+            await conn.execute(("begin; " if has_begun else "") + "insert into items values (1)")
+            with pytest.raises(psycopg.OperationalError):
+                await conn.execute("select pg_terminate_backend(pg_backend_pid())")
+    assert await ids(pool) == ([] if has_begun else [1])
+
+
 async def test_an_error_caught_in_a_pipeline_is_no_success(pool):
     with pytest.raises(UncommittedWork):
         async with pool.transaction() as conn, conn.pipeline() as pipeline:

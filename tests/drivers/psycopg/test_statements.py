@@ -223,3 +223,9 @@ async def test_a_borrower_may_drop_every_prepared_statement(open_pool, command):
     async with pool.acquire() as conn:
         await conn.execute(command)
         assert await value(conn, "select 1") == 1
+
+
+@pytest.mark.parametrize("query", [None, 5])
+async def test_a_query_of_the_wrong_type_gets_psycopgs_error(pool, query):
+    with pytest.raises(TypeError, match="expected bytes"):
+        await pool.execute(query)
