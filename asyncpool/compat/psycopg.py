@@ -111,7 +111,7 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[ACT]):
         }
         if conninfo and isinstance(conninfo, str):
             defaults |= PsycopgConnector(conninfo).pool_options
-        if isinstance(kwargs, Mapping) and kwargs.get("connect_timeout"):
+        if isinstance(kwargs, Mapping) and float(kwargs.get("connect_timeout") or 0) > 0:
             defaults["connect_timeout"] = kwargs["connect_timeout"]
         connector: Any = PsycopgConnector("postgresql://", connection_class=connection_class)
         # Programs such as saq elect a leader by a lock that they leave on a returned connection.

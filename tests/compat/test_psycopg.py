@@ -345,6 +345,12 @@ def test_the_connect_timeout_comes_from_conninfo_or_kwargs():
         assert compat.AsyncConnectionPool(**arguments, **ONE).native.config.connect_timeout == 25
 
 
+@pytest.mark.parametrize("unset", [None, 0, "0", -1])
+def test_libpqs_ways_to_give_no_connect_timeout(unset):
+    pool = compat.AsyncConnectionPool(kwargs={"connect_timeout": unset}, **ONE)
+    assert pool.native.config.connect_timeout == 10
+
+
 async def test_cancelling_at_any_step_gives_the_slot_back(url):
     async def check(conn):
         await conn.execute("select 1")

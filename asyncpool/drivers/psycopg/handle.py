@@ -188,17 +188,10 @@ class Stream(Dependent[AsyncGenerator[Any, None]]):
 
     __slots__ = ()
 
-    def _use(self) -> AsyncGenerator[Any, None]:
-        stream = super()._use()
+    def _peek(self) -> AsyncGenerator[Any, None]:
+        stream = super()._peek()
         _session(self).streams.add(stream)
         return stream
-
-    async def __anext__(self) -> Any:
-        return await self._track(self._use().__anext__())
-
-    def __aiter__(self) -> Any:
-        self._peek()
-        return self
 
 
 class Block(Dependent[AbstractAsyncContextManager[Any]]):
