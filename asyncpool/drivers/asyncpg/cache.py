@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import asyncpg
 
 from asyncpool.drivers.asyncpg import private
-from asyncpool.drivers.postgres.plans import Scope, is_outdated, reads_clock
+from asyncpool.drivers.postgres.plans import Scope, reads_clock
 
 if TYPE_CHECKING:
     from asyncpool.drivers.asyncpg.private import Statement
@@ -26,6 +26,8 @@ Fits = Callable[[Any], bool]
 
 _FIRST_USER_OID = 16384
 _FLOAT4 = struct.Struct("f")
+# The statement has gone, or a parameter's type suits its place no longer (five ways).
+_OUTDATED = ("26000", "42804", "42883", "42846", "42725", "42P08")
 
 # asyncpg squeezes other values into these types without an error, as 19 for Decimal("19.99").
 # Such a value may mean that a migration has changed the column since the statement was prepared.
@@ -61,6 +63,15 @@ _FITS |= {f"{name}[]": _for_array(name, fits) for name, fits in _FITS.items()}
 def is_encoding_error(error: asyncpg.PostgresError) -> bool:
     """Whether asyncpg, and not the server, has refused an argument."""
     return isinstance(error, asyncpg.DataError) and error.severity is None
+
+
+def _is_outdated(error: asyncpg.PostgresError) -> bool:
+    """Whether the server has refused a cached statement, before it ran, as the schema changed."""
+    if error.context is not None and not error.context.startswith("unnamed portal"):
+        return False  # it is a function's error
+    if error.sqlstate == "XX000":  # which extensions also raise for bad input
+        return "cache lookup failed" in str(error) or "OID" in str(error)
+    return error.sqlstate in _OUTDATED or isinstance(error, asyncpg.InvalidCachedStatementError)
 
 
 @dataclass(slots=True)
@@ -138,7 +149,7 @@ class StatementCache:
                 return True
             self.remove(key)
             return used is not None
-        if not is_outdated(error.sqlstate, error.context):
+        if not _is_outdated(error):
             if used is not None and error.sqlstate.startswith(("08P", "22", "42", "XX")):
                 self.remove(key)  # an argument may have been sent as the wrong type
             return False

@@ -167,7 +167,7 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
         return private.may_be_in_transaction(conn)
 
     async def has_uncommitted_writes(self, conn: Connection) -> bool:
-        return await conn.session.may_have_work()
+        return await conn.session.runner.may_have_work()
 
     def classify(self, conn: Connection, error: BaseException) -> Fault:
         session = conn.session
@@ -228,8 +228,8 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
             raise postgres.aborted_transaction()
 
     def watch_commits(self, conn: Connection) -> Callable[[], bool]:
-        before = conn.session.commits_sent
-        return lambda: conn.session.commits_sent != before
+        before = conn.session.runner.commits_sent
+        return lambda: conn.session.runner.commits_sent != before
 
     async def execute_in_transaction(self, conn: Connection, sql: str) -> None:
         await conn.execute(sql)

@@ -76,9 +76,9 @@ class AsyncpgHandle(Handle[private.Connection], private.ConnectionProxy):  # typ
 def _runs_statement(name: str) -> Callable[..., Any]:
     async def run(session: Session, statement: Any, args: Any, options: dict[str, Any]) -> Any:
         timeout = options.get("timeout")
-        await session.before(statement.get_query(), timeout)
+        await session.runner.before(statement.get_query(), timeout)
         call = functools.partial(getattr(statement, name), *args, **options)
-        return await (session.run_batch(call, timeout) if name.endswith("many") else call())
+        return await (session.runner.run_batch(call, timeout) if name.endswith("many") else call())
 
     async def method(self: AsyncpgStatement, /, *args: Any, **options: Any) -> Any:
         statement = self._peek()

@@ -112,7 +112,7 @@ class Connection(_Base):
     async def execute(self, query: str, *args: object, timeout: float | None = None) -> str:
         if args:
             return await super().execute(query, *args, timeout=timeout)
-        await self.session.before(query, timeout, may_be_script=True)
+        await self.session.runner.before(query, timeout, may_be_script=True)
         self.session.last_status = status = await super().execute(query, timeout=timeout)
         return status
 
@@ -135,7 +135,7 @@ class Connection(_Base):
             and not (record_class or ignore_custom_codec)
             and not (self._query_loggers or self._stmt_exclusive_section._acquired)
         )
-        if is_plain and (cached := session.take_cached(query, args)) is not None:
+        if is_plain and (cached := session.runner.take_cached(query, args)) is not None:
             opening = session.pipeline.opening
             try:
                 return await session.protocol.bind_execute(
@@ -145,7 +145,7 @@ class Connection(_Base):
                 await self.reload_schema_state()
                 raise
             except asyncpg.PostgresError as error:
-                if not await session.can_retry(error, query, None, (args,), cached, opening):
+                if not await session.runner.can_retry(error, query, None, (args,), cached, opening):
                     raise
             return await super()._execute(query, args, limit, None, return_status=return_status)
         run = functools.partial(
@@ -155,15 +155,17 @@ class Connection(_Base):
             record_class=record_class,
             ignore_custom_codec=ignore_custom_codec,
         )
-        return await session.run_cached(query, record_class, (args,), timeout, run)
+        return await session.runner.run_cached(query, record_class, (args,), timeout, run)
 
     def _executemany(
         self, query: str, args: Any, timeout: float | None, **options: Any
     ) -> Awaitable[Any]:
         send = functools.partial(super()._executemany, query, args, timeout, **options)
-        run = functools.partial(self.session.run_batch, send, timeout)
+        run = functools.partial(self.session.runner.run_batch, send, timeout)
         rows = args if isinstance(args, list | tuple) else None
-        return self.session.run_cached(query, options.get("record_class"), rows, timeout, run)
+        return self.session.runner.run_cached(
+            query, options.get("record_class"), rows, timeout, run
+        )
 
     def _do_execute(self, *args: Any, **options: Any) -> Awaitable[Any]:
         # asyncpg's own retry forgets the record class, and finds a generator's rows spent.
@@ -185,9 +187,9 @@ class Connection(_Base):
         is_used_once = options.pop("use_cache", True)  # a cursor or a COPY, which has no retry
         prepare = functools.partial(super()._get_statement, query, timeout, use_cache=False)
         if not is_used_once:
-            await session.check_scope(timeout)
+            await session.runner.check_scope(query, timeout)
         else:
-            await session.before(query, timeout)
+            await session.runner.before(query, timeout)
             # With no name it needs no closing, unless a look-up of its types has replaced it.
             if self._stmt_cache.is_in_use and (made := await prepare(**options)).prepared:
                 return made
@@ -209,7 +211,7 @@ class Connection(_Base):
         return found
 
     async def _copy_in(self, query: str, source: object, timeout: float | None) -> Any:
-        await self.session.before(query, timeout)
+        await self.session.runner.before(query, timeout)
         if self.session.pipeline.has_prefix:  # or the data would have to be kept, to send again
             await self.session.catch_up(timeout)
         try:
@@ -219,7 +221,7 @@ class Connection(_Base):
             raise
 
     async def _copy_out(self, query: str, output: object, timeout: float | None) -> Any:
-        await self.session.before(query, timeout)
+        await self.session.runner.before(query, timeout)
         return await super()._copy_out(query, output, timeout)
 
     def _cancel_current_command(self, *waiters: object) -> None:

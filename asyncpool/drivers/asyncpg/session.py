@@ -5,41 +5,31 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
-import re
 import warnings
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import Context
-from typing import Any, TypeVar
+from typing import Any
 
 import asyncpg
 
 from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg import messages, private
-from asyncpool.drivers.asyncpg.batch import cancellable
-from asyncpool.drivers.asyncpg.cache import Cached, StatementCache, is_encoding_error
+from asyncpool.drivers.asyncpg.cache import StatementCache
 from asyncpool.drivers.asyncpg.pipeline import Pipeline
-from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY, Effect
+from asyncpool.drivers.asyncpg.runner import Runner
+from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY
 from asyncpool.drivers.postgres.session import PostgresSession
-from asyncpool.drivers.postgres.transactions import find_commit
 
-Result = TypeVar("Result")
 Codecs = dict[tuple[str, str], functools.partial[Awaitable[None]]]
 
 # The least that the server can be asked. It takes no snapshot.
 _NOTHING = "SHOW transaction_isolation"
 _REPORTED_SETTINGS = """application_name DateStyle default_transaction_read_only IntervalStyle
     is_superuser search_path session_authorization standard_conforming_strings TimeZone""".split()  # noqa: SIM905
-# A pipelined reset would find these too, but by failing, which the server logs.
-_needs_awaited_reset = re.compile(r"\b(prepare|deallocate|discard|idle_session_timeout)\b", re.I)
-_drops_statements = re.compile(r"\b(deallocate|discard)\s+(prepare\s+)?all\b", re.I)
-_MOST_TEXTS = 256
-_END = Effect.END
-_ORDINARY = (Effect.UNKNOWN, Effect.NONE)
-_MAY_SET = (Effect.SET, Effect.CHANGE, Effect.SCRIPT)
 
 
 class Session(PostgresSession):
-    """Runs a borrower's statements as a new connection would, and cleans up after it."""
+    """One connection's state: what its borrower has done, and how to undo that."""
 
     def __init__(
         self,
@@ -57,8 +47,8 @@ class Session(PostgresSession):
         self.fileno: int = transport.get_extra_info("socket").fileno()
         self.pipeline = Pipeline(self.protocol, transport, self)
         self.statements = private.replace_cache(conn, StatementCache)
-        self._record_class = self.protocol.get_record_class()
-        self._cancel: asyncio.Task[None] | None = None
+        self.runner = Runner(self)
+        self.cancel_watch: asyncio.Task[None] | None = None
         self.init_texts = []
         self.plain_execute = private.plain_execute(conn)
         #: What the server said of types, kept once `PrivateStatements` has asyncpg forget them.
@@ -69,10 +59,8 @@ class Session(PostgresSession):
         # Set by what a borrower does.
         self.deferred_transaction: object = None
         self._deferred_isolation: str | None = None
-        self._transaction_texts: set[str] = set()
-        self._needs_guards = self._runs_functions = False
+        self._runs_functions = False
         self.last_status = ""
-        self.commits_sent = 0
         self.needs_awaited_reset = False
         self.listening_handle: object = None
         self.codecs: Codecs = {}  # for each type, the last call that set its codec
@@ -115,117 +103,8 @@ class Session(PostgresSession):
         """Have all that was deferred sent, and wait for the answer."""
         await self.run(_NOTHING, timeout)
 
-    # A borrower's statements.
-
-    async def before(
-        self, sql: str, timeout: float | None, may_be_script: bool = False, is_cached: bool = False
-    ) -> None:
-        """Make the session fit to run `sql`, and take note of what that may do."""
-        if self._cancel is not None:
-            await self.wait_for_cancel(timeout)
-        plans = self.plans
-        effect = None if plans is None else plans.effects.of(sql, may_be_script)
-        if effect not in _ORDINARY and find_commit(sql):
-            self.commits_sent += 1
-        if plans is None or effect is None:
-            return self._remember(sql)
-        if effect is _END:
-            return plans.note(effect, sql)
-        self._remember(sql)
-        if plans.needs_check(effect):
-            await self.check_scope(timeout, effect)
-        plans.note(effect, sql)
-        self._needs_guards |= not is_cached and effect is not Effect.CONTROL
-        if effect in _MAY_SET and _needs_awaited_reset.search(sql):
-            self.needs_awaited_reset = True
-            if _drops_statements.search(sql):
-                self.statements.clear()
-
-    async def check_scope(self, timeout: float | None, effect: Effect = Effect.NONE) -> None:
-        await self.wait_for_cancel(timeout)
-        plans = self.plans
-        if plans is not None and plans.needs_check(effect) and not self.pipeline.is_aborted:
-            await plans.check(effect, functools.partial(self.fetch, timeout=timeout))
-            self.statements.enter(plans.scope)
-
-    def _remember(self, sql: str) -> None:
-        if not self.protocol.is_in_transaction():
-            self._transaction_texts.clear()
-        if len(self._transaction_texts) < _MOST_TEXTS:
-            self._transaction_texts.add(sql)
-
-    def take_cached(self, sql: str, args: Sequence[Any]) -> Cached | None:
-        """The start of `run_cached`, without awaiting, if the statement can be sent at once."""
-        plans = self.plans
-        if plans is None or self._cancel is not None:
-            return None
-        cached = self.statements.find((sql, self._record_class, False))
-        if cached is None or (cached.checks and not cached.fits((args,))):
-            return None
-        if not plans.note_if_ordinary(sql):
-            return None
-        if self.protocol.is_in_transaction():
-            self._remember(sql)
-        return cached
-
-    async def run_cached(
-        self,
-        sql: str,
-        record_class: type | None,
-        rows: Sequence[Sequence[Any]] | None,
-        timeout: float | None,
-        run: Callable[[], Awaitable[Result]],
-    ) -> Result:
-        """Await `run`, which finds `sql` in the cache or prepares it, and then executes it.
-
-        `rows` are the arguments for each execution, or None if they can only be read once.
-        """
-        await self.before(sql, timeout, is_cached=True)
-        cached = self.statements.find((sql, record_class or self._record_class, False))
-        opening = self.pipeline.opening
-        self._needs_guards |= cached is None
-        try:
-            if rows is not None and (cached is None or cached.fits(rows)):
-                return await run()
-            with self.statements.bypassed():
-                return await run()
-        except asyncpg.PostgresError as error:
-            if not await self.can_retry(error, sql, record_class, rows, cached, opening):
-                raise
-        return await run()
-
-    async def can_retry(
-        self,
-        error: asyncpg.PostgresError,
-        sql: str,
-        record_class: type | None,
-        rows: Sequence[Sequence[Any]] | None,
-        cached: Cached | None,
-        opening: Sequence[bytes],
-    ) -> bool:
-        """`cached` and `opening` are what the cache and the pipeline held before the attempt."""
-        key = (sql, record_class or self._record_class, False)
-        if not await self.statements.forget_if_outdated(error, key, cached) or rows is None:
-            return False
-        is_unsent = is_encoding_error(error) and len(rows) == 1
-        if is_unsent or not self.conn.is_in_transaction():
-            return True
-        if not opening or not self.pipeline.is_aborted:
-            return False
-        self.pipeline.defer_restart(opening)  # nothing else had run in it
-        return True
-
-    async def run_batch(
-        self, send: Callable[[], Awaitable[Result]], timeout: float | None
-    ) -> Result:
-        # Unaware of a deferred BEGIN, asyncpg would end a failed batch with ROLLBACK.
-        is_unaware = self.conn.is_in_transaction() and not self.protocol.is_in_transaction()
-        if is_unaware or self.pipeline.is_holding or self.pipeline.opening:
-            await self.catch_up(timeout)
-        return await cancellable(send(), self.abort)
-
     def can_defer_begin(self) -> bool:
-        is_cancelling = self._cancel is not None and self.is_cancelling
+        is_cancelling = self.cancel_watch is not None and self.is_cancelling
         is_open = self.protocol.is_connected()
         return is_open and self.pipeline.is_idle and not (self.awaited_because or is_cancelling)
 
@@ -239,20 +118,11 @@ class Session(PostgresSession):
         self.pipeline.defer_begin(statements)
         private.set_transaction(self.conn, self.deferred_transaction)
 
-    async def may_have_work(self) -> bool:
-        """Whether rolling back the open transaction may lose more than its reads."""
-        if len(self._transaction_texts) >= _MOST_TEXTS:
-            return True
-        try:
-            return bool(await self.fetch(postgres.work_query(self._transaction_texts)))
-        except asyncpg.PostgresError:  # it has failed, or the role may not look
-            return True
-
     # Cancellation.
 
     @property
     def is_cancelling(self) -> bool:
-        return self._cancel is not None and not self._cancel.done()
+        return self.cancel_watch is not None and not self.cancel_watch.done()
 
     def watch_cancel(self) -> None:
         """Bound the wait for a cancel, which asyncpg would keep up for ever on a silent network."""
@@ -264,15 +134,15 @@ class Session(PostgresSession):
             except Exception:
                 self.abort()
 
-        self._cancel = asyncio.get_running_loop().create_task(watch(), context=Context())
+        self.cancel_watch = asyncio.get_running_loop().create_task(watch(), context=Context())
 
     async def wait_for_cancel(self, timeout: float | None = None) -> None:
         """Wait until any cancelled statement has ended, and raise if the connection has."""
-        if self._cancel is not None:
-            if not self._cancel.done():
+        if self.cancel_watch is not None:
+            if not self.cancel_watch.done():
                 async with asyncio.timeout(timeout):
-                    await asyncio.wait([self._cancel])
-            self._cancel = None
+                    await asyncio.wait([self.cancel_watch])
+            self.cancel_watch = None
         if self.conn.is_closed():
             raise asyncpg.InterfaceError("connection is closed")
 
@@ -293,8 +163,8 @@ class Session(PostgresSession):
             self.awaited_because = reason
 
     def on_connection_lost(self) -> None:
-        if self._cancel is not None:
-            self._cancel.cancel()
+        if self.cancel_watch is not None:
+            self.cancel_watch.cancel()
         self._on_disconnect()
 
     # The baseline, and the way back to it.
@@ -335,7 +205,7 @@ class Session(PostgresSession):
             self.restore_listeners()
             if not private.is_as_lent(conn, self._baseline_listeners):
                 return False
-        if not pipeline.is_idle or (self._cancel is not None and self.is_cancelling):
+        if not pipeline.is_idle or (self.cancel_watch is not None and self.is_cancelling):
             return False
         if not whole_session or self.pooler == "transaction":
             return True
@@ -349,11 +219,11 @@ class Session(PostgresSession):
         scope = plans.scope
         if plans.reset():
             pipeline.defer_reset(pipeline.reset.discarding)
-        elif self._needs_guards or self._runs_functions:
+        elif self.runner.needs_guards or self._runs_functions:
             pipeline.defer_reset(pipeline.reset.guarded)
         else:
             pipeline.defer_reset(pipeline.reset.usual)
-        self._needs_guards = False
+        self.runner.needs_guards = False
         if plans.scope is not scope:
             self.statements.enter(plans.scope)
         return True

@@ -42,7 +42,7 @@ class PrivateStatements:
     def execute(self, conn: Connection, sql: str, args: Sequence[Any]) -> Awaitable[Result]:
         """Run a statement, and return its columns, its rows and its status."""
         run = functools.partial(self._run, conn, sql, args)
-        return conn.session.run_cached(sql, self._record_class, (args,), None, run)
+        return conn.session.runner.run_cached(sql, self._record_class, (args,), None, run)
 
     async def executemany(self, conn: Connection, sql: str, rows: Sequence[Any]) -> None:
         with self._in_force(conn):
@@ -51,11 +51,12 @@ class PrivateStatements:
     async def open_cursor(
         self, conn: Connection, sql: str, args: Sequence[Any]
     ) -> tuple[Columns, Cursor[Any]]:
-        await conn.session.before(sql, None)
+        await conn.session.runner.check_scope(sql, None)
         with self._in_force(conn):
             statement = await conn.prepare(sql)
             if not statement.get_name():  # asyncpg's look-up of types may have replaced it
                 statement = await conn.prepare(sql)
+            await conn.session.runner.before(sql, None)
             return statement.get_attributes(), await statement.cursor(*args)
 
     async def fetch(self, conn: Connection, cursor: Cursor[Any], count: int) -> list[Any]:

@@ -35,10 +35,6 @@ _names_planner_setting = re.compile(
     r"enable_|_cost|_limit|_mem\b|cache_|parallel|jit|geqo|constraint_exclusion", re.I
 ).search
 
-# The result's type has changed, the statement has gone, a parameter's type suits its place no
-# longer (five ways), or that type has been dropped.
-_OUTDATED = ("0A000", "26000", "42804", "42883", "42846", "42725", "42P08", "XX000")
-
 #: Finds a literal whose value is taken from the clock when the statement is prepared.
 reads_clock = re.compile(r"'\s*(now|today|tomorrow|yesterday)\b", re.I).search
 
@@ -279,14 +275,6 @@ def _by_first_word(sql: str) -> Effect:
         return _CONTROL
     word = _first_word(sql)
     return _FIRST_WORDS.get(word[1].lower() if word else "", _UNKNOWN)
-
-
-def is_outdated(sqlstate: str | None, context: str | None) -> bool:
-    """Whether an error from a cached statement says that it no longer matches the schema.
-
-    The server refuses such a statement before it runs. A function's error has another context.
-    """
-    return sqlstate in _OUTDATED and (context is None or context.startswith("unnamed portal"))
 
 
 def _scope(values: str | None, temp: str | None) -> Scope:

@@ -481,3 +481,23 @@ async def test_a_past_temporary_table_does_not_slow_the_pool_for_good(
                 assert [await conn.fetchval("select $1::int", n) for n in range(3)] == [0, 1, 2]
         assert pool.stats().connects == (1 if by_init else 2)
     assert not caplog.records
+
+
+async def test_bad_input_is_run_once_and_empties_no_cache(make_pool, other):
+    await other.execute("create sequence runs")
+    sql = "select nextval('runs'), date_trunc($1, now())"
+    prepared = "select name from pg_prepared_statements where statement = $1"
+    async with make_pool() as pool:
+        await pool.fetch(sql, "day")
+        name = await pool.fetchval(prepared, prepared)
+        with pytest.raises(asyncpg.FeatureNotSupportedError):
+            await pool.fetch(sql, "timezone")
+        assert await pool.fetchval(prepared, prepared) == name
+    assert await other.fetchval("select last_value from runs") == 2
+
+
+async def test_preparing_takes_no_snapshot_before_the_borrower_does(make_pool):
+    async with make_pool() as pool, pool.transaction() as conn:
+        await conn.execute("set local search_path = public")
+        await (await conn.prepare("set transaction isolation level serializable")).fetch()
+        assert await conn.fetchval("show transaction_isolation") == "serializable"
