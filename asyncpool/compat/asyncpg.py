@@ -16,6 +16,7 @@ from asyncpool.base.config import POOL_DEFAULT, Hook, Seconds, is_pool_option
 from asyncpool.base.parsing import parse_seconds
 from asyncpool.compat.asyncpg_connector import CompatConnector, Connect, as_connect_error
 from asyncpool.core.cleanup import Cleanup
+from asyncpool.sql.commits import ReportingLease, on_commit
 
 if TYPE_CHECKING:
     _Connection = asyncpg.Connection[asyncpg.Record]
@@ -114,6 +115,10 @@ class _Lease(Lease[_Connection]):
         return super().end(audit)
 
 
+class _ReportingLease(_Lease, ReportingLease[_Connection]):
+    __slots__ = ()
+
+
 class Pool(asyncpool.Pool[_Connection], _AsyncpgPool):
     """An `asyncpool.Pool` that is also an `asyncpg.Pool`. Make one with `create_pool`."""
 
@@ -174,14 +179,23 @@ class Pool(asyncpool.Pool[_Connection], _AsyncpgPool):
         caller = _getframe(1)
         if caller.f_globals is _ASYNCPG_POOL_MODULE:
             caller = caller.f_back or caller
-        return self.new_lease(POOL_DEFAULT if timeout is None else timeout, label, caller)
+        limit = POOL_DEFAULT if timeout is None else timeout
+        kind = _Lease if on_commit.get() is None else _ReportingLease
+        return self.new_lease(limit, label, caller, kind=kind)
 
     def new_lease(
-        self, timeout: Seconds, label: object, caller: FrameType, **options: Any
+        self,
+        timeout: Seconds,
+        label: object,
+        caller: FrameType,
+        *,
+        writes: bool = False,
+        kind: type[Lease[_Connection]] = _Lease,
     ) -> Lease[_Connection]:
         # What is left of a deadline may be less than nothing, which asyncpg allows.
-        limit = 0 if isinstance(timeout, int | float) and timeout < 0 else timeout
-        borrowed = super().new_lease(limit, label, caller, kind=_Lease)
+        if timeout is not POOL_DEFAULT and isinstance(timeout, int | float) and timeout < 0:
+            timeout = 0
+        borrowed = super().new_lease(timeout, label, caller, kind=kind)
         assert isinstance(borrowed, _Lease)
         borrowed.max_queries = self._max_queries
         return borrowed

@@ -12,7 +12,6 @@ import asyncpg
 
 from asyncpool import ConfigError
 from asyncpool.drivers.asyncpg import AsyncpgConnector
-from asyncpool.drivers.asyncpg.connect import ConnectionFactory
 
 _NO_ADDRESS = "postgresql://"
 
@@ -37,17 +36,15 @@ class CompatConnector(AsyncpgConnector):
         self._user_connect = connect
         self._classes = classes
         self.set_arguments(dsn, keywords)
-        self.pool_options = self._factory.pool_options
 
     def set_arguments(self, dsn: object, keywords: Mapping[str, Any]) -> None:
         """Make new connections with these."""
         if self._user_connect is not None:
             # The DSN is then that function's to read, and need not be a URL.
-            connect = functools.partial(_call, self._user_connect, dsn)
-            self._factory = ConnectionFactory(_NO_ADDRESS, connect=connect)
+            self.set_url(_NO_ADDRESS, connect=functools.partial(_call, self._user_connect, dsn))
         else:
             try:
-                self._factory = ConnectionFactory(dsn or _NO_ADDRESS)
+                self.set_url(dsn or _NO_ADDRESS)
             except ConfigError as error:
                 raise _BadDsn(*error.args) from None
         self._keywords = {**self._classes, **keywords}

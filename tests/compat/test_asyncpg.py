@@ -10,7 +10,9 @@ import sys
 from urllib.parse import urlsplit
 
 import asyncpg
+import httpx
 import pytest
+from fastapi import FastAPI
 from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -20,6 +22,7 @@ from pgvector.asyncpg import register_vector
 
 import asyncpool
 from asyncpool import compat
+from asyncpool.integrations.fastapi import lifespan
 from tests.rig import eventually, free_port, with_port
 
 PID = "select pg_backend_pid()"
@@ -364,6 +367,24 @@ async def test_asyncpools_options_and_methods_stand_beside_asyncpgs(url):
         assert await pool.fetchval("select current_database()") == "template1"
     with pytest.raises(asyncpool.ConfigError, match="max_lifetime"):
         compat.create_pool(url, pool_recycle=60)
+
+
+@pytest.mark.parametrize(("commits", "status"), [(True, 500), (False, 503)])
+async def test_a_request_that_may_have_committed_is_not_told_to_retry(url, commits, status):
+    pool = compat.create_pool(url, **ONE)
+    app = FastAPI(lifespan=lifespan(pool))
+
+    @app.post("/")
+    async def run_and_then_wait():
+        if commits:
+            await pool.execute("notify orders")
+        async with pool.transaction(readonly=True):
+            await pool.acquire(timeout=0.01)
+
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    client = httpx.AsyncClient(transport=transport, base_url="http://app")
+    async with app.router.lifespan_context(app), client:
+        assert (await client.post("/")).status_code == status
 
 
 async def test_holders_name_the_callers_line(url):

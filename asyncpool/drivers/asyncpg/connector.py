@@ -39,11 +39,15 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
         self, url: object, *, connect: Callable[..., Awaitable[Any]] | None = None
     ) -> None:
         super().__init__()
-        self._factory = ConnectionFactory(url, connect=connect)
-        self.pool_options = self._factory.pool_options
+        self.set_url(url, connect=connect)
         self._last_arguments: Mapping[str, Any] = {}
         self._effects = Effects()
         self._logged_reasons: set[str] = set()
+
+    def set_url(self, url: object, *, connect: Callable[..., Awaitable[Any]] | None = None) -> None:
+        """Make new connections with this connection string and this function."""
+        self._factory = ConnectionFactory(url, connect=connect)
+        self.pool_options = self._factory.pool_options
 
     def configure(self, config: Config) -> None:
         super().configure(config)

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Awaitable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import asyncpg
 from asyncpg.protocol import BUILTIN_TYPE_NAME_MAP
@@ -71,10 +71,8 @@ class PrivateStatements:
         if statement is None or statement not in ready:
             bind = functools.partial(self._bind_new, conn, args)
             with self._in_force(conn):
-                result: Result = (await private.execute_with(conn, sql, bind, self._record_class))[
-                    0
-                ]
-                return result
+                result, _ = await private.execute_with(conn, sql, bind, self._record_class)
+            return cast(Result, result)
         try:
             rows, status, _ = await session.protocol.bind_execute(
                 statement, args, "", 0, True, None
