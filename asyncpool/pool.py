@@ -336,18 +336,13 @@ class Pool(Generic[Conn]):
     async def served_by(self, connector: Connector[Any], config: Config) -> AsyncIterator[None]:
         """Lend another connector's connections until the block ends."""
         connector.configure(config)
-        own, dedicated = (
-            (self._engine, self._state, self._write_queue),
-            (self._channels, self._locks),
-        )
-        self._install(Engine(config, connector, Counters(), self._state.events))
-        self._channels, self._locks = dedicated  # these need sessions of their own
+        own = self._engine, self._state, self._write_queue
+        self._install(Engine(config, connector, Counters(), self._state.events), is_own=False)
         try:
             async with self:
                 yield
         finally:
             self._engine, self._state, self._write_queue = own
-            self._channels, self._locks = dedicated
 
     def _sql_connector(self) -> SqlConnector[Conn]:
         connector = self._state.connector
@@ -372,16 +367,17 @@ class Pool(Generic[Conn]):
         async with lease:
             return await lease.call(operation, sql, args)
 
-    def _install(self, engine: Engine) -> None:
+    def _install(self, engine: Engine, *, is_own: bool = True) -> None:
         self._engine, self._state = engine, engine.state
         connector = engine.state.connector
         lock = connector.write_lock if isinstance(connector, SqlConnector) else None
         self._write_queue = None if lock is None else WriteQueue(engine, lock)
-        self._channels, self._locks = Channels(engine), Locks(engine)
+        if is_own:  # another connector's connections may all share one session
+            self._channels, self._locks = Channels(engine), Locks(engine)
 
     def _renew(self) -> None:
-        old = self._state
-        self._install(Engine(old.config, old.connector, old.counters, old.events))
+        old, is_own = self._state, self._locks.engine is self._engine
+        self._install(Engine(old.config, old.connector, old.counters, old.events), is_own=is_own)
 
     def _restart_after_fork(self) -> None:
         inherited = self._engine

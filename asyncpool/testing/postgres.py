@@ -24,6 +24,7 @@ _CONTROL = re.compile(
     r"(?!.*\b(?:to|prepared|chain)\b)(?P<modes>[a-z\s,]*)[;\s]*",
     re.IGNORECASE | re.DOTALL,
 )
+_COMMENT = re.compile(r"--[^\n]*|/\*.*?\*/", re.DOTALL)
 
 
 @asynccontextmanager
@@ -69,7 +70,7 @@ class _Routed:
         return _Cursors(self._shared, self._borrower, self._real.cursor(*args, **options))
 
     async def _run(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        texts = [text for text in (self._sql, *args) if isinstance(text, str)]
+        texts = [text for text in (self._sql, *args, *kwargs.values()) if isinstance(text, str)]
         return await self._shared.run(self._borrower, lambda: method(*args, **kwargs), texts)
 
 
@@ -78,6 +79,7 @@ class _Connection(_Routed):
 
     def __init__(self, shared: SharedSession) -> None:
         super().__init__(shared, shared.new_borrower(), shared.conn)
+        self.commits_sent = 0
 
     def end_lease(self) -> None:
         self._shared.release(self._borrower)
@@ -89,16 +91,18 @@ class _Connection(_Routed):
     def transaction(
         self, *, isolation: str | None = None, readonly: bool = False, deferrable: bool = False
     ) -> _Transaction:
+        self._real.transaction(isolation=isolation)  # which only checks the name
         return _Transaction(self, readonly)
 
     async def execute(self, query: str, *args: Any, timeout: float | None = None) -> Any:
-        control = _CONTROL.fullmatch(query)
+        control = _CONTROL.fullmatch(_COMMENT.sub(" ", query))
         if control is None:
             return await self._run(self._real.execute, query, *args, timeout=timeout)
         if control["begin"]:
             if not self.is_in_transaction():
                 await self._shared.begin(self._borrower, "only" in control["modes"].lower())
             return "BEGIN"
+        self.commits_sent += bool(control["commit"])
         if self.is_in_transaction():
             return await self._shared.end(self._borrower, commit=bool(control["commit"]))
         return "COMMIT" if control["commit"] else "ROLLBACK"
@@ -106,15 +110,6 @@ class _Connection(_Routed):
     async def prepare(self, query: str, **options: Any) -> _Routed:
         statement = await self._run(self._real.prepare, query, **options)
         return _Routed(self._shared, self._borrower, statement, query)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in (
-            "_sql",
-            "_shared",
-            "_borrower",
-            "_real",
-        ):  # the driver's own state is not a borrower's
-            super().__setattr__(name, value)
 
     def terminate(self) -> None:
         self.end_lease()
@@ -177,7 +172,6 @@ class _SharingConnector(AsyncpgConnector):
     configure = SqlConnector.configure
     flush = Connector.flush
     host_count = Connector.host_count
-    watch_commits = SqlConnector.watch_commits
     needs_ping = Connector.needs_ping
     ping = Connector.ping
     set_baseline = Connector.set_baseline
@@ -235,6 +229,10 @@ class _SharingConnector(AsyncpgConnector):
 
     async def commit(self, conn: Any) -> None:
         await _Transaction(conn).commit()
+
+    def watch_commits(self, conn: Any) -> Callable[[], bool]:
+        before = conn.commits_sent
+        return lambda: conn.commits_sent != before
 
     async def rollback_transaction(self, conn: Any) -> None:
         await _Transaction(conn).rollback()

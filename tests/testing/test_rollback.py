@@ -330,6 +330,42 @@ async def test_behind_pgbouncer(pgbouncer_url):
         assert await pool.fetchval(COUNT) == 0
 
 
+@on_postgres
+@pytest.mark.parametrize(("last", "rows"), [("select 1", [0, 2]), ("commit", [0, 1])])
+async def test_run_transaction_repeats_only_what_was_not_committed(pool, last, rows):
+    attempts = []
+
+    async def work(conn):
+        attempts.append(conn)
+        await conn.execute(insert(len(attempts)))
+        await conn.execute(last)
+        if len(attempts) == 1:
+            await conn.execute("do $$ begin raise exception using errcode = '40001'; end $$")
+
+    async with rollback(pool):
+        with contextlib.suppress(asyncpg.SerializationError):
+            await pool.run_transaction(work)
+        assert [id for (id,) in await pool.fetch("select id from orders order by id")] == rows
+
+
+@on_postgres
+async def test_a_pool_that_is_opened_again_inside_can_lock_and_listen(pool):
+    async with rollback(pool):
+        await pool.close()
+        async with pool, pool.lock("a"), pool.listen("a"):
+            await pool.execute(insert(1))
+            assert await pool.fetchval(COUNT) == 2
+
+
+@on_postgres
+async def test_arguments_by_keyword_count_as_in_production(pool):
+    async with rollback(pool), pool.acquire() as conn:
+        await conn.fetch(query="create temp table t () on commit drop")
+        assert await conn.fetchval("select to_regclass('t')") is None
+        with pytest.raises(ValueError, match="isolation"):
+            conn.transaction(isolation="serialisable")
+
+
 async def test_other_connectors_are_refused():
     class Plain(asyncpool.Connector):
         async def connect(self):
@@ -428,6 +464,10 @@ LEASES = {
         [*committed("create temp table orders () on commit drop", COUNT), COUNT],
         ["create temp table orders ()", COUNT],
         [COUNT],
+    ],
+    "comments beside begin and commit": [
+        ["/* a */ begin", "set local app.tenant = 1", TENANT, "commit; /* b */", TENANT],
+        ["BEGIN -- not read only", "create temp table t ()", "-- c\nrollback", ROWS],
     ],
     "session settings": [
         [*committed("set app.tenant = 1", "set local app.tenant = 2"), TENANT],
