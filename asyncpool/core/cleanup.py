@@ -31,7 +31,7 @@ class Cleanup:
     async def wait(self, limit: float | None = None) -> None:
         """Wait for the end, or for `limit` seconds."""
         done = asyncio.get_running_loop().create_future()
-        self.when_done.append(lambda: done.done() or done.set_result(None))
+        self.when_done.append(lambda: None if done.done() else done.set_result(None))
         await (done if limit is None else asyncio.wait([done], timeout=limit))
 
     def finish(self) -> None:

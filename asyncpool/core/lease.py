@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import types
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from types import CodeType, FrameType, TracebackType
@@ -26,6 +27,16 @@ _ADVICE = (
     "Whatever outlives that block (a child task, a stream, a background job) must borrow its own "
     "with `async with pool.acquire()`"
 )
+
+
+@types.coroutine
+def _nothing() -> Generator[None, None, None]:
+    yield from ()
+
+
+# A finished generator can be awaited any number of times, for less than a new coroutine costs.
+_DONE: Any = _nothing()
+next(_DONE, None)
 
 
 class Lease(Generic[Conn]):
@@ -144,18 +155,19 @@ class Lease(Generic[Conn]):
             self._handle_watch = weakref.ref(handle, self._handle_dropped)
         return handle  # type: ignore[no-any-return]
 
-    async def __aexit__(
+    def __aexit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> None:
+    ) -> Awaitable[None]:
         if kind is GeneratorExit:
             self.end_from_any_thread()
         elif kind is None and self.used and self._has_open_transaction():
-            await self._end_with_audit()
+            return self._end_with_audit()
         elif (cleanup := self.end()) is not None and (kind is not None or self._has_failed):
-            await cleanup.wait(CLEANUP_WAIT)
+            return cleanup.wait(CLEANUP_WAIT)
+        return _DONE
 
     def release(self) -> Cleanup | None:
         """Give the connection back, and log any writes that this loses. It may be called twice."""
