@@ -405,6 +405,33 @@ async def test_a_check_in_that_fails_gives_the_slot_back(pool, engine, monkeypat
     assert pool.stats().in_use == 0
 
 
+@pytest.mark.parametrize("name", ["checkin", "close"])
+async def test_a_listener_that_fails_at_check_in_gives_the_slot_back(pool, engine, name):
+    conn = await engine.connect()
+    event.listen(engine.sync_engine, name, lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        await conn.close()
+    assert pool.stats().in_use == 0
+
+
+async def test_a_listener_that_fails_on_a_second_try_gives_the_slot_back(pool, engine):
+    @event.listens_for(engine.sync_engine, "checkout")
+    def refuse(*_):
+        event.listen(engine.sync_engine, "connect", lambda *_: 1 / 0)
+        raise sqlalchemy.exc.DisconnectionError
+
+    with pytest.raises(ZeroDivisionError):
+        await engine.connect()
+    assert pool.stats().in_use == 0
+
+
+async def test_a_do_connect_listener_that_sets_arguments_is_refused(pool, engine):
+    event.listen(engine.sync_engine, "do_connect", lambda *call: call[3].update(password="secret"))
+    with pytest.raises(asyncpool.ConfigError, match="connect_args") as caught:
+        await engine.connect()
+    assert "secret" not in str(caught.value)
+
+
 async def test_a_sqlite_writer_waits_as_long_as_a_borrower_would(tmp_path):
     options = {"max_size": 2, "acquire_timeout": 20, "settings": {"busy_timeout": 10}}
     async with asyncpool.create_pool(tmp_path / "test.db", **options) as pool:

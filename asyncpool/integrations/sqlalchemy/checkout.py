@@ -15,12 +15,11 @@ import greenlet  # type: ignore[import-untyped]
 import sqlalchemy
 from sqlalchemy import event
 from sqlalchemy.engine.default import DefaultDialect
-from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.util import await_only
 
 from asyncpool import ConfigError, ConnectionReleased, Lease, Pool, PoolDeadlock, PoolTimeout
 from asyncpool.base.config import POOL_DEFAULT
-from asyncpool.integrations.sqlalchemy.private import DisconnectAwarePool
+from asyncpool.integrations.sqlalchemy.private import BasePool
 from asyncpool.sql.commits import report_commit
 
 _NOT_THE_USER = ("sqlalchemy.", "sqlmodel.", "contextlib")
@@ -74,8 +73,6 @@ class LeasingDialect(DefaultDialect):
     def __init__(self, source: Pool[Any], **options: Any) -> None:
         super().__init__(**options)
         self.source = source
-        #: For each greenlet, the checkout whose "connect" listeners are running.
-        self.starting: dict[object, Checkout] = {}
         self.has_terminate = True  # whatever the driver's own connections can do
 
     @abstractmethod
@@ -94,7 +91,7 @@ class LeasingDialect(DefaultDialect):
         except PoolTimeout as error:
             kind = _CheckoutDeadlock if isinstance(error, PoolDeadlock) else CheckoutTimeout
             raise kind(*error.args) from error.__cause__
-        checkout = self.starting[greenlet.getcurrent()] = self.wrap(lease, handle)
+        checkout = self.wrap(lease, handle)
         checkout.lease, checkout.handle, checkout.borrowed_at = lease, handle, monotonic()
         return checkout
 
@@ -110,36 +107,17 @@ class LeasingDialect(DefaultDialect):
         if level == "AUTOCOMMIT":
             report_commit()  # any statement may be one
 
-    def reset_isolation_level(self, dbapi_conn: Any) -> None:
-        try:
-            super().reset_isolation_level(dbapi_conn)  # type: ignore[no-untyped-call]
-        except BaseException:
-            dbapi_conn.terminate()  # SQLAlchemy would not go on to give it back
-            raise
-
     def do_terminate(self, dbapi_connection: Any) -> None:
         dbapi_connection.terminate()
 
 
-class LeasingPool(DisconnectAwarePool):
+class LeasingPool(BasePool):
     """To SQLAlchemy a pool. It keeps nothing, and passes on what concerns every connection."""
 
     def __init__(self, creator: Any, dialect: LeasingDialect, **options: Any) -> None:
         super().__init__(creator, dialect=dialect, **options)
         self._source = dialect.source
-        self._starting = dialect.starting
         self._expired_at = 0.0
-
-    def connect(self) -> PoolProxiedConnection:
-        try:
-            return super().connect()
-        except BaseException:
-            # SQLAlchemy 2.0 drops a connection unclosed if a listener fails or is cancelled.
-            if checkout := self._starting.get(greenlet.getcurrent()):
-                checkout.terminate()
-            raise
-        finally:
-            self._starting.pop(greenlet.getcurrent(), None)
 
     def on_disconnect(self, connection: Checkout | None) -> None:
         if connection is None or connection.borrowed_at > self._expired_at:

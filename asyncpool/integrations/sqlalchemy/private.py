@@ -6,9 +6,11 @@ from typing import Any
 
 import sqlalchemy
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
-from sqlalchemy.pool import NullPool, PoolProxiedConnection
+from sqlalchemy.pool import NullPool, PoolProxiedConnection, base
 
 for _owner, _name in (
+    (base, "_ConnectionRecord"),
+    (NullPool, "_create_connection"),
     (NullPool, "_invalidate"),
     (PGDialect_asyncpg, "_invalidate_schema_cache_asof"),
 ):
@@ -19,11 +21,36 @@ for _owner, _name in (
         )
 
 
-class DisconnectAwarePool(NullPool):
-    """No event reports a disconnect, which a `handle_error` listener can also declare."""
+class _Record(base._ConnectionRecord):
+    """If a listener or a reset fails, SQLAlchemy drops the connection unclosed, with its slot."""
+
+    def __init__(self, pool: NullPool) -> None:
+        try:
+            super().__init__(pool)
+        except BaseException:
+            self._terminate()
+            raise
+
+    def checkin(self, _fairy_was_created: bool = True) -> None:
+        try:
+            super().checkin(_fairy_was_created)
+        except BaseException:
+            self._terminate()
+            raise
+
+    def _terminate(self) -> None:
+        if self.dbapi_connection is not None:
+            self.dbapi_connection.terminate()
+
+
+class BasePool(NullPool):
+    """Acts on what no event reports: a listener that fails, and a disconnect."""
 
     def on_disconnect(self, connection: Any) -> None:
         """Distrust every connection that is as old as this DBAPI connection."""
+
+    def _create_connection(self) -> _Record:
+        return _Record(self)
 
     def _invalidate(
         self, connection: PoolProxiedConnection, exception: Any = None, _checkin: bool = True
