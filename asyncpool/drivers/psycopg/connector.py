@@ -186,6 +186,11 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         session.statements.note(Effect.END)
         return await session.run(f"{after}ROLLBACK")
 
+    def should_replace(self, conn: Connection) -> bool:
+        plans = self._session(conn).statements.plans
+        is_slow = plans is not None and plans.checks_left <= 0
+        return is_slow and self.config.reset == "session" and not self.keeps_advisory_locks
+
     async def _reset_to_baseline(self, conn: Connection) -> None:
         session = self._session(conn)
         if not session.is_reset:

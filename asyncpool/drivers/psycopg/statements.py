@@ -166,7 +166,7 @@ class Statements:
         if command == b"DEALLOCATE ALL":
             self.is_check_prepared = False
         elif isinstance(command, bytes) and command.startswith((b"COMMIT", b"ROLLBACK")):
-            self.note(Effect.END)
+            self.note(Effect.END, command.decode("latin1"))
             self.commits_sent += command.startswith(b"COMMIT")
             if command == b"COMMIT" and self._pgconn.transaction_status == ABORTED:
                 raise aborted_transaction()  # the server would roll back without a word

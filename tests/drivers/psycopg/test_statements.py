@@ -229,3 +229,25 @@ async def test_a_borrower_may_drop_every_prepared_statement(open_pool, command):
 async def test_a_query_of_the_wrong_type_gets_psycopgs_error(pool, query):
     with pytest.raises(TypeError, match="expected bytes"):
         await pool.execute(query)
+
+
+async def test_a_savepoints_rollback_does_not_end_the_transactions_settings(pool):
+    query = "select '{NULL}'::text[] = array[null::text]"
+    async with pool.acquire() as conn:
+        for _ in range(2):  # by now the pool knows that the query sets nothing
+            assert await value(conn, query)
+        await conn.commit()
+        async with conn.transaction():
+            await conn.execute("set local array_nulls = off")
+            async with conn.transaction(force_rollback=True):
+                pass
+            assert not await value(conn, query)
+        assert await value(conn, query)
+
+
+async def test_a_session_that_had_a_temporary_table_is_replaced_in_the_end(open_pool, monkeypatch):
+    monkeypatch.setattr("asyncpool.drivers.postgres.plans._MOST_CHECKS", 5)
+    pool = await open_pool()
+    await pool.execute("create temp table scratch ()")
+    schemas = [await pool.fetchval("select pg_my_temp_schema()") for _ in range(20)]
+    assert (bool(schemas[0]), schemas[-1], pool.stats().connects) == (True, 0, 2)
