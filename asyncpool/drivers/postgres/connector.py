@@ -133,8 +133,13 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
         async def connect() -> Session:
             return self._session(await self._open(arguments))
 
+        # A pooler may be several processes that share no sessions. But each client costs time, and
+        # one too many for a role's limit makes PgBouncer open no session for 15 s.
+        clients = 3 if sets_state else 1
         try:
-            mode = await poolers.find_mode(session, connect, (config.connect_timeout or 10) / 2)
+            mode = await poolers.find_mode(
+                session, connect, clients, (config.connect_timeout or 10) / 2
+            )
         except poolers.NoSecondClient as error:
             if not sets_state:
                 return "session"  # the reset is then run, which is the safe mistake

@@ -14,8 +14,6 @@ STARTUP_SETTINGS_QUERY = (
     "WHERE source = 'session' AND name !~ '^transaction_(isolation|read_only|deferrable)$'"
 )
 
-# Several, as a pooler may be several processes that share no sessions with each other.
-_OTHER_CLIENTS = 3
 _QUEUED_AFTER = 1.0
 # How much later than another an answer may be read, if it was sent first.
 _READ_LATE_BY = 0.05
@@ -26,13 +24,16 @@ class NoSecondClient(Exception):
 
 
 async def find_mode(
-    first: PostgresSession, connect: Callable[[], Awaitable[PostgresSession]], timeout: float
+    first: PostgresSession,
+    connect: Callable[[], Awaitable[PostgresSession]],
+    clients: int,
+    timeout: float,
 ) -> PoolerMode:
     """Watch which sessions a few clients get, as a pooler tells its mode only to administrators.
 
     In session mode each client keeps one to itself. Otherwise a client soon gets another's (the
-    last one used is handed out first), or a second one (they are handed out in rotation). No client
-    is added after `timeout`, or once the pooler is at a limit.
+    last one used is handed out first), or a second one (they are handed out in rotation). Up to
+    `clients` join `first`, until `timeout` has passed or the pooler is at a limit.
     """
     pids: dict[PostgresSession, int] = {}
 
@@ -50,7 +51,7 @@ async def find_mode(
     # This changes nothing, but some proxies reserve a session for a client once it has run SET.
     await first.run("SET application_name FROM CURRENT")
     with contextlib.ExitStack() as others:
-        for _ in range(_OTHER_CLIENTS):
+        for _ in range(clients):
             if await has_moved(first) or await has_moved(first):
                 return "transaction"
             try:

@@ -111,14 +111,14 @@ async def test_a_busy_pooler_is_not_mistaken_for_session_mode(db, postgres, monk
     """Another client takes the only session just as the pool's second connection asks for it."""
     find_mode = poolers.find_mode
 
-    async def interrupted(first, connect, timeout):
+    async def interrupted(first, connect, *limits):
         async def connect_late():
             other = await connect()
             await stranger.execute("select 1")
             commits.append(asyncio.create_task(commit_later()))
             return other
 
-        return await find_mode(first, connect_late, timeout)
+        return await find_mode(first, connect_late, *limits)
 
     async def commit_later():
         await asyncio.sleep(0.2)
