@@ -20,6 +20,7 @@ import asyncpool
 from asyncpool import CloseReason, Lease, Listener
 from asyncpool.base.config import Hook
 from asyncpool.drivers.psycopg import PsycopgConnector
+from asyncpool.sql.commits import ReportingLease
 
 __all__ = ["AsyncConnectionPool", "PoolClosed", "PoolTimeout", "TooManyRequests"]
 
@@ -28,7 +29,7 @@ _PAUSE_AFTER_FAILED_CHECKS = 0.1
 _BAD_RETURNS = (CloseReason.BROKEN, CloseReason.INTERRUPTED, CloseReason.RESET_FAILED)
 
 
-class _ClosingLease(Lease[Any]):
+class _ClosingLease(ReportingLease[Any]):
     """Unless `close_returns` is set, a borrower's `close()` ends the connection."""
 
     __slots__ = ()
@@ -263,7 +264,7 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[ACT]):
         caller = _getframe(1)
         while caller.f_back and caller.f_globals.get("__name__", "").startswith(_NOT_THE_USER):
             caller = caller.f_back
-        kind: type[Lease[Any]] = Lease if self.close_returns else _ClosingLease
+        kind: type[Lease[Any]] = ReportingLease if self.close_returns else _ClosingLease
         lease = self.native.new_lease(max(timeout, 0), None, caller, kind=kind)
         # psycopg_pool's timeout is no TimeoutError, and programs tell the two apart.
         try:

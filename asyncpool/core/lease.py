@@ -7,7 +7,7 @@ import types
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from types import CodeType, FrameType, TracebackType
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 from asyncpool.base.connector import Conn
 from asyncpool.base.errors import ConnectionReleased, PoolError, UncommittedWork
@@ -29,14 +29,18 @@ _ADVICE = (
 )
 
 
-@types.coroutine
-def _nothing() -> Generator[None, None, None]:
-    yield from ()
+def _finished_generator() -> Coroutine[Any, Any, None]:
+    @types.coroutine
+    def nothing() -> Generator[None, None, None]:
+        yield
+
+    generator = nothing()
+    generator.close()
+    return cast("Coroutine[Any, Any, None]", generator)
 
 
 # A finished generator can be awaited any number of times, for less than a new coroutine costs.
-_DONE: Any = _nothing()
-next(_DONE, None)
+_DONE = _finished_generator()
 
 
 class Lease(Generic[Conn]):
@@ -160,7 +164,7 @@ class Lease(Generic[Conn]):
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> Awaitable[None]:
+    ) -> Coroutine[Any, Any, None]:
         if kind is GeneratorExit:
             self.end_from_any_thread()
         elif kind is None and self.used and self._has_open_transaction():
