@@ -109,6 +109,14 @@ def is_one_error(data: bytes) -> bool:
     return data.startswith(b"E") and int.from_bytes(data[1:5]) == len(data) - 1
 
 
+def are_reports(data: bytes) -> bool:
+    """Whether `data` is nothing but whole ParameterStatus messages, as a reset may bring."""
+    at = 0
+    while data.startswith(b"S", at) and at + 5 <= len(data):
+        at += 1 + int.from_bytes(data[at + 1 : at + 5])
+    return at == len(data)
+
+
 def fatal_error(data: bytes) -> dict[str, str] | None:
     """The fields of the error that `data` ends with, if that error ends the session."""
     match = _find_fatal_error(data)

@@ -222,7 +222,7 @@ class Pipeline(asyncio.BufferedProtocol):
             self._tail = data
             self._transport.abort()
             return
-        else:
+        elif not (self.is_idle and messages.are_reports(data)):
             self._tail = recent[-_LONGEST_ERROR:]
         if self.captured is not None:
             self.captured += data

@@ -377,3 +377,12 @@ async def test_a_row_that_looks_like_the_end_of_a_reply_is_only_a_row(postgres_u
         await conn.fetch(sql, b"")
         link.split_replies(7)  # which shares no factor with a row's length
         assert [tuple(row) for row in await conn.fetch(sql, value)] == [("12:00Z", value)] * 12
+
+
+async def test_a_lone_reset_that_reports_a_setting_leaves_the_connection_idle(postgres_url):
+    async with pool_of_one(postgres_url) as pool:
+        async with pool.acquire() as conn:
+            await conn.execute("set application_name = 'last borrower'")
+            pipeline = conn.session.pipeline
+        await eventually(lambda: not pipeline.has_prefix)
+        assert pipeline.is_idle  # or the next borrower would wait for a ping, or for its BEGIN
