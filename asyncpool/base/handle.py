@@ -173,17 +173,18 @@ class Proxies(dict[type, "type[Dependent[Any]] | None"]):
 
     def _build(self, base: type[Proxy[Any]], kind: type) -> Any:
         members: dict[str, Any] = {}
+        is_handle = issubclass(base, Handle)
         for name in dir(kind):
             method = inspect.getattr_static(kind, name, None)
             is_method = inspect.isfunction(method)
             if name in _ASYNC_SPECIALS:
-                members[name] = _forward_coroutine(name)
+                members[name] = _forward_coroutine(name, is_handle)
             elif name in _SYNC_SPECIALS:
                 members[name] = _forward_call(name)
             elif is_method and not name.startswith("_"):
                 is_async = inspect.iscoroutinefunction(method)
-                forward = _forward_coroutine if is_async else _forward_call
-                members[name] = functools.wraps(getattr(kind, name))(forward(name))
+                forward = _forward_coroutine(name, is_handle) if is_async else _forward_call(name)
+                members[name] = functools.wraps(getattr(kind, name))(forward)
         if issubclass(base, Dependent) and issubclass(kind, Awaitable):
             members["__await__"] = _forward_await
         members = {
@@ -201,9 +202,12 @@ class Proxies(dict[type, "type[Dependent[Any]] | None"]):
 
 
 # Methods are looked up at each call, so that instrumentation patched in later is seen.
-def _forward_coroutine(name: str) -> Callable[..., Any]:
+def _forward_coroutine(name: str, is_handle: bool) -> Callable[..., Any]:
     async def method(self: Proxy[Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = await self._lease.track(getattr(self._peek(), name)(*args, **kwargs))
+        # Each attribute of a proxy is slow to read, because its class has `__getattr__`.
+        lease = self._lease
+        target = lease.conn if is_handle and lease.conn is not None else self._peek()
+        result = await lease.track(getattr(target, name)(*args, **kwargs))
         return result if type(result) in _PLAIN_RESULTS else self._guard(result)
 
     return method

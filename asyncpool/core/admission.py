@@ -74,10 +74,10 @@ class Admission:
     def break_deadlock(self, newest: Lease[Any] | None = None) -> None:
         """Fail one waiter if every connection is held by a task that is waiting for another."""
         bag, lock = self._bag, self._state.lock_queue
-        if not bag.lent or len(bag.lent) < len(bag.entries):
-            return
         victim = None
         for holder in bag.lent.values():
+            if lock is None and holder.task not in bag.waiters:
+                return  # the usual case, at the first holder
             queue = bag.handoff
             waiter = bag.waiters.get(holder.task)
             if waiter is None and lock is not None and self._is_waiting(lock.holder):
@@ -88,7 +88,7 @@ class Admission:
                 return
             if victim is None or waiter is newest:
                 victim = queue, waiter
-        if victim is not None and self._state.room <= 0:
+        if victim is not None and self._state.room <= 0 and len(bag.lent) == len(bag.entries):
             queue, waiter = victim
             queue.fail(waiter, self.all_held_error)
 

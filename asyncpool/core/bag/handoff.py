@@ -89,10 +89,11 @@ class Handoff(asyncio.Queue[B]):
             waiter = self.get_nowait()
             if waiter.timer is not None:
                 waiter.timer.cancel()
-            self._counters.wait_time += now - waiter.since
-            if not waiter.future.done():
-                self._counters.request_time += now - waiter.since
-                waiter.future.set_result(None)
+            counters, waited, future = self._counters, now - waiter.since, waiter.future
+            counters.wait_time += waited
+            if not future.done():
+                counters.request_time += waited
+                future.set_result(None)
                 return waiter
         return None
 

@@ -130,6 +130,8 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
             conn.is_closed() or not conn.session.pipeline.is_idle or has_input(conn.session.fileno)
         )
 
+    in_transaction = staticmethod(private.may_be_in_transaction)
+
     def try_reset(self, conn: Connection, whole_session: bool) -> bool:
         return conn.session.try_reset(whole_session)
 
@@ -166,9 +168,6 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
 
     async def _reset_to_baseline(self, conn: Connection) -> None:
         await conn.session.reset()
-
-    def in_transaction(self, conn: Connection) -> bool:
-        return private.may_be_in_transaction(conn)
 
     async def has_uncommitted_writes(self, conn: Connection) -> bool:
         return await conn.session.runner.may_have_work()

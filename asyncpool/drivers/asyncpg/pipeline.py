@@ -243,9 +243,9 @@ class Pipeline(asyncio.BufferedProtocol):
         self._session.on_connection_lost()
 
     def _send_prefix(self, follows: bytes, first: bytes = b"") -> None:
-        prefix = (*self._sent_reset, *self._sent_opening)
-        self._owed = len(prefix)
-        self._transport.write(first + b"".join(prefix) + follows)
+        parts = [first, *self._sent_reset, *self._sent_opening, follows]
+        self._owed = len(parts) - 2
+        self._transport.write(b"".join(parts))
 
     def _strip_prefix(self, data: bytes) -> bytes:
         """Consume the prefix's replies, and return the rest."""

@@ -31,6 +31,12 @@ _REPORTED_SETTINGS = """application_name DateStyle default_transaction_read_only
 class Session(PostgresSession):
     """One connection's state: what its borrower has done, and how to undo that."""
 
+    # With over thirty attributes in its dict, CPython would read each one more slowly.
+    __slots__ = (
+        *("conn", "siblings", "protocol", "server", "fileno", "pipeline", "statements", "runner"),
+        *("cancel_watch", "plain_execute", "awaited_because", "needs_awaited_reset", "codecs"),
+    )
+
     def __init__(
         self,
         conn: private.Connection,
