@@ -1,6 +1,7 @@
 """asyncpool.compat. Tests that take `create_pool` run on asyncpg's own pool too."""
 
 import asyncio
+import gc
 import inspect
 import io
 import json
@@ -30,8 +31,12 @@ ONE = {"min_size": 1, "max_size": 1}
 
 
 @pytest.fixture(params=[asyncpg, compat], ids=["asyncpg", "compat"])
-def create_pool(request):
-    return request.param.create_pool
+def create_pool(request, loop_errors):
+    yield request.param.create_pool
+    if request.param is asyncpg:
+        # It is only the oracle, and logs an error when its close cancels a connect.
+        gc.collect()
+        loop_errors.clear()
 
 
 @pytest.fixture

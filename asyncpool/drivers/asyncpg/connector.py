@@ -130,7 +130,8 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
             conn.is_closed() or not conn.session.pipeline.is_idle or has_input(conn.session.fileno)
         )
 
-    in_transaction = staticmethod(private.may_be_in_transaction)
+    def in_transaction(self, conn: Connection) -> bool:
+        return private.may_be_in_transaction(conn)
 
     def try_reset(self, conn: Connection, whole_session: bool) -> bool:
         return conn.session.try_reset(whole_session)
