@@ -46,6 +46,8 @@ def test_the_url_and_options_default_to_the_environment(postgres):
 
 async def test_postgres_on_both_drivers(own_postgres):
     server = own_postgres
+    if server.sql("select current_setting('idle_session_timeout', true)") == [(None,)]:
+        pytest.skip("idle_session_timeout came with PostgreSQL 14")
     server.enable_tls()
     server.create_role("app", SECRET)
     server.sql("alter role app connection limit 4")
@@ -107,7 +109,8 @@ async def test_mariadb(mariadb):
     assert (await check(mariadb.url, 30))["server"].endswith("primary")
     with MariaDB(wait_timeout=90, read_only=1, max_connections=33) as server:
         report = await check(server.url, 30)
-    assert re.fullmatch(r"MariaDB [\d.]+, read-only", report["server"])
+    product = "MySQL" if server.is_oracle else "MariaDB"
+    assert re.fullmatch(rf"{product} [\d.]+, read-only", report["server"])
     assert report["TLS"] == "off"
     assert re.match("[12] of 33 in use", report["connections"])
     assert report["timeouts"].startswith("wait_timeout is 90 s, shorter than keepalive (120 s)")

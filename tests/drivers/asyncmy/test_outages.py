@@ -59,7 +59,7 @@ async def test_the_servers_reason_for_closing_reaches_the_borrower(open_pool, or
         await eventually(lambda: pool.connector.is_closed(conn))
         with pytest.raises(errors.OperationalError, match="because of inactivity") as caught:
             await rows(conn, "select 1")
-    assert caught.value.args[0] == 2006
+    assert caught.value.args[0] in (2006, 2013)  # by whether the loop had read the close yet
 
 
 @both_resets
