@@ -214,6 +214,8 @@ class Session(PostgresSession):
         if not pipeline.is_idle or (self.cancel_watch is not None and self.is_cancelling):
             return False
         if not whole_session or self.pooler == "transaction":
+            if plans is not None:
+                plans.end_lease()
             return True
         if plans is None or self.awaited_because or self.needs_awaited_reset or self.codecs:
             return False

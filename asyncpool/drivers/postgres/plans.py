@@ -242,6 +242,16 @@ class Plans:
         self._may_revert |= is_tuned or self.scope is not before
         return is_tuned or _plans_differ(self.scope, before)
 
+    def end_lease(self) -> None:
+        """Stop doubting a session in which nothing is known to have changed.
+
+        Without a reset, a statement that is always last in its transaction would otherwise cost a
+        check each time. Such a pool leaves what its functions set in place, as the driver does.
+        """
+        is_changed = self._was_set or self._may_revert or self._is_stale or self.always_checks
+        if not is_changed and self.scope is self._baseline:
+            self._is_unsure, self._tested = False, None
+
     def reset(self) -> bool:
         """Return to the baseline, and say whether the reset must include DISCARD PLANS.
 

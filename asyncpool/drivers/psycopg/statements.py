@@ -174,6 +174,8 @@ class Statements:
     def end_lease(self) -> None:
         """Put what was prepared for one borrower out of the next one's reach."""
         self._lease += 1
+        if self.plans is not None and not self._is_changed:
+            self.plans.end_lease()
         if self._ran_ddl:  # which may have been rolled back
             self._ran_ddl = False
             self.expire()
