@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -96,6 +97,7 @@ class Pool(Generic[Conn]):
             engine = self._engine
         if not engine.started:
             engine.start()
+            engine.lender.cleaner.set_opener(asyncio.current_task())
         engine.lender.require_own_loop()
         self._openers += 1
         try:

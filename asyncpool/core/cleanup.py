@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import Callable
+from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from asyncpool.base.connector import Connector
@@ -49,6 +50,7 @@ class Cleaner:
         #: Whether a reset may have been left for later, with no flush on its way.
         self.needs_flush = False
         self._is_flush_due = False
+        self._opener: asyncio.Task[Any] | None = None  # until it finishes
 
     def reset_at_once(self, entry: Entry, now: float) -> bool:
         """Have the connector clean a used connection without waiting, if it can."""
@@ -63,10 +65,27 @@ class Cleaner:
         except Exception as error:
             state.events.warn("try_reset", "the connector's try_reset raised", error=error)
             return False
-        self.needs_flush = self._can_defer
+        if self._opener is None or state.counters.loop_stalls:
+            self.needs_flush = self._can_defer
         state.counters.quick_resets += 1
         state.mark_alive(entry, now)
         return True
+
+    def set_opener(self, task: asyncio.Task[Any] | None) -> None:
+        """Name the task that opened the pool, or None once the pool stops.
+
+        While that runs, the loop is a service's and goes on turning, unless it has been seen to
+        stall. Flushing would then only cost a round trip to a borrower who comes just after.
+        """
+        if self._opener is not None:
+            self._opener.remove_done_callback(self._opener_finished)
+        self._opener = task
+        if task is not None:
+            task.add_done_callback(self._opener_finished, context=Context())
+
+    def _opener_finished(self, _: object) -> None:
+        self._opener = None
+        self._flush()  # at once, as it may have been the job for which the loop ran
 
     def flush_soon(self) -> None:
         """Have deferred resets sent if the pool falls quiet.
@@ -80,6 +99,8 @@ class Cleaner:
 
     def _flush(self) -> None:
         state, self._is_flush_due = self._state, False
+        if state.stopping:  # in a forked child, these are the parent's connections
+            return
         for lease in state.bag.lent.values():
             if lease.in_flight:
                 return

@@ -239,6 +239,7 @@ class Engine:
         if state.stopping:
             return
         state.stopping, self.lender.thread = True, None
+        self.lender.cleaner.set_opener(None)
         self._rebalance_soon()
         for part in (self.filler, self.housekeeper, self.watchdog):
             part.timer.close()

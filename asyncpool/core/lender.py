@@ -45,7 +45,7 @@ class Lender:
         self._filler = filler
         self._admission = admission
         self._watchdog = watchdog
-        self._cleaner = Cleaner(state, lifecycle)
+        self.cleaner = Cleaner(state, lifecycle)
         self.require_open = require_open
         self.in_transaction = state.connector.in_transaction
         # Summaries of the pool's state, so that the usual acquire and release test one thing each.
@@ -111,7 +111,7 @@ class Lender:
 
     def give_back(self, lease: Lease[Any], entry: Entry, audit: bool) -> Cleanup | None:
         """Take back the entry of a lease that has ended. Returns any work that still goes on."""
-        state, bag, cleaner = self._state, self._bag, self._cleaner
+        state, bag, cleaner = self._state, self._bag, self.cleaner
         del bag.lent[entry]
         read_clock = self._clock.now
         entry.idle_since = now = read_clock()

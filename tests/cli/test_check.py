@@ -111,7 +111,7 @@ async def test_mariadb(mariadb):
         report = await check(server.url, 30)
     product = "MySQL" if server.is_oracle else "MariaDB"
     assert re.fullmatch(rf"{product} [\d.]+, read-only", report["server"])
-    assert report["TLS"] == "off"
+    assert report["TLS"].startswith("TLSv1." if server.is_oracle else "off")
     assert re.match("[12] of 33 in use", report["connections"])
     assert report["timeouts"].startswith("wait_timeout is 90 s, shorter than keepalive (120 s)")
 

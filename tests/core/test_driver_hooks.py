@@ -12,6 +12,7 @@ from tests.core.virtual import (
     hold,
     now,
     settle,
+    spawn,
     started,
     use,
     virtual,
@@ -45,9 +46,21 @@ def test_a_deferred_reset_is_sent_before_the_loop_stops():
         assert not connector.deferred
 
 
+def test_so_is_that_of_the_job_which_opens_the_pool():
+    async def job():
+        pool, connector = await full_pool(DeferringConnector(), max_size=2)
+        await use(pool)
+        await settle()
+        assert connector.deferred  # the loop cannot be done while this task runs
+        return connector
+
+    with virtual_loop() as loop:
+        assert not loop.run_until_complete(job()).deferred
+
+
 @virtual
 async def test_resets_stay_deferred_while_another_statement_runs():
-    pool, connector = await full_pool(DeferringConnector(), max_size=2)
+    pool, connector = await spawn(full_pool(DeferringConnector(), max_size=2))
     slow = await started(use(pool, 1))
     await use(pool)
     await settle()
