@@ -167,6 +167,8 @@ class Statements:
 
         first += islice(rest, 1 - len(first))
         rows = chain(first, stop_polling(), rest)
+        if "returning" in str(sql).lower():  # sqlite3 may leave it unfinished, and so uncounted
+            self.counters.zero()
         self.counters.watch(type(cursor).executemany, cursor, sql, rows)
 
     def executescript(self, cursor: sqlite3.Cursor, script: str) -> None:
