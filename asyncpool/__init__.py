@@ -20,6 +20,7 @@ from asyncpool.factory import create_pool, from_env
 from asyncpool.group import PoolGroup
 from asyncpool.pool import Pool
 from asyncpool.sql.listen import Notification
+from asyncpool.sql.reader import Reader
 from asyncpool.sql.transaction import Transaction
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "PoolGroup",
     "PoolStats",
     "PoolTimeout",
+    "Reader",
     "SqlConnector",
     "TooManyWaiters",
     "Transaction",

@@ -21,12 +21,13 @@ from sys import _getframe
 from types import FrameType
 from typing import Any, Generic, Self, Unpack
 
+from asyncpool.base.clock import after
 from asyncpool.base.config import POOL_DEFAULT, Config, Options, Seconds, build_config
 from asyncpool.base.connector import Conn, Connector, SqlConnector
 from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.base.events import Events, Listener, check_listener
 from asyncpool.base.handle import Handle, lease_of
-from asyncpool.base.parsing import parse_seconds
+from asyncpool.base.parsing import parse_mapping, parse_seconds
 from asyncpool.base.stats import CloseReason, Counters, Health, Holder, PoolStats
 from asyncpool.core.diagnosis import holders_of
 from asyncpool.core.engine import Engine
@@ -37,6 +38,8 @@ from asyncpool.sql.commits import ReportingLease, on_commit
 from asyncpool.sql.join import JoiningTransaction
 from asyncpool.sql.listen import Channels, Notification
 from asyncpool.sql.lock import Locks
+from asyncpool.sql.reader import Reader, ReadSource
+from asyncpool.sql.reads import Reads
 from asyncpool.sql.retry import TransactionOptions, run_with_retries
 from asyncpool.sql.transaction import OpenTransactions, Transaction
 from asyncpool.sql.write_queue import WriteQueue
@@ -51,6 +54,7 @@ class Pool(Generic[Conn]):
     _engine: Engine
     _state: State
     _write_queue: WriteQueue | None
+    _read_source: ReadSource
     _channels: Channels
     _locks: Locks
 
@@ -215,6 +219,18 @@ class Pool(Generic[Conn]):
         """Run and commit one statement, and return the first column of its first row or None."""
         return await self._run(self._sql_connector().fetchval, sql, args)
 
+    def reader(self, settings: Mapping[str, Any] | None = None, max_lag: Seconds = 0) -> Reader:
+        """Make a `Reader`, for single statements that only read. This does no I/O.
+
+        `settings` hold for each of its reads alone. `max_lag` is how stale a replica may be.
+        """
+        self._sql_connector()
+        if settings is not None:
+            settings = dict(parse_mapping("settings", settings)) or None
+        return Reader(
+            self, settings, 0 if max_lag == 0 else after(0, parse_seconds("max_lag", max_lag))
+        )
+
     def listen(
         self, *channels: str, buffer: int = 1000
     ) -> AbstractAsyncContextManager[AsyncIterator[Notification]]:
@@ -338,13 +354,13 @@ class Pool(Generic[Conn]):
     async def served_by(self, connector: Connector[Any], config: Config) -> AsyncIterator[None]:
         """Lend another connector's connections until the block ends."""
         connector.configure(config)
-        own = self._engine, self._state, self._write_queue
+        own = self._engine, self._state, self._write_queue, self._read_source
         self._install(Engine(config, connector, Counters(), self._state.events), is_own=False)
         try:
             async with self:
                 yield
         finally:
-            self._engine, self._state, self._write_queue = own
+            self._engine, self._state, self._write_queue, self._read_source = own
 
     def _sql_connector(self) -> SqlConnector[Conn]:
         connector = self._state.connector
@@ -374,6 +390,7 @@ class Pool(Generic[Conn]):
         connector = engine.state.connector
         lock = connector.write_lock if isinstance(connector, SqlConnector) else None
         self._write_queue = None if lock is None else WriteQueue(engine, lock)
+        self._read_source = Reads(engine)
         if is_own:  # another connector's connections may all share one session
             self._channels, self._locks = Channels(engine), Locks(engine)
 

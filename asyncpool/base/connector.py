@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mappin
 from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
 from types import MappingProxyType
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 from asyncpool.base.config import Config
 from asyncpool.base.errors import ConfigError, ConnectionReleased, PoolError
@@ -16,6 +16,8 @@ from asyncpool.base.handle import Dependent, Handle, Proxies
 
 Conn = TypeVar("Conn")
 _Conn_contra = TypeVar("_Conn_contra", contravariant=True)
+
+FetchMethod: TypeAlias = Literal["fetch", "fetchrow", "fetchval"]
 
 _CLOSE_POLL = 0.05
 
@@ -214,6 +216,18 @@ class SqlConnector(Connector[Conn]):
     @abstractmethod
     async def fetchval(self, conn: Conn, sql: str, args: Sequence[Any]) -> Any:
         """Return the first column of the first row, or None."""
+
+    async def read(
+        self,
+        conn: Conn,
+        method: FetchMethod,
+        sql: str,
+        args: Sequence[Any],
+        settings: Mapping[str, Any] | None,
+    ) -> Any:
+        """Run a reader's statement so that it cannot write. The pool rolls back afterwards."""
+        await self.begin(conn, True, None, settings)
+        return await getattr(self, method)(conn, sql, args)
 
 
 class LockConnector(SqlConnector[Conn]):
