@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     connect_timeout: Seconds
     validate_after: Seconds
     validation_timeout: Seconds
+    stall_timeout: Seconds
     idle_timeout: Seconds
     max_lifetime: Seconds
     keepalive: Seconds
@@ -103,6 +104,7 @@ class Config:
         0.5, parse_seconds, "pool_pre_ping aliveBypassWindow poolPingConnectionsNotUsedFor"
     )
     validation_timeout: float | None = _option(1, parse_period)
+    stall_timeout: float | None = _option(15, parse_period)
     idle_timeout: float | None = _option(600, parse_period, "max_inactive_connection_lifetime")
     max_lifetime: float | None = _option(1800, parse_period, "pool_recycle")
     keepalive: float | None = _option(120, parse_period, "keepaliveTime")
