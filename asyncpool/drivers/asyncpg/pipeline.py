@@ -13,7 +13,8 @@ and takes the prefix's replies out of the stream, so asyncpg never knows. Why th
   alone, with a Sync so that the server shows it as idle. That Sync ends the protection above,
   so anything written meanwhile is held here until the reset is known to have worked.
 
-A transaction's BEGIN and settings can be part of the prefix too.
+A transaction's BEGIN and settings can be part of the prefix too. So can a ROLLBACK, which is sent
+ahead of the rest: the server runs it at once, and keeps its reply until the next Sync.
 """
 
 from __future__ import annotations
@@ -28,11 +29,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 import asyncpg
 
-from asyncpool.drivers.asyncpg import messages
+from asyncpool.drivers.asyncpg import messages, private
 from asyncpool.drivers.asyncpg.messages import SYNC, statement
 
 if TYPE_CHECKING:
-    from asyncpool.drivers.asyncpg.private import DriverProtocol
     from asyncpool.drivers.asyncpg.session import Session
 
 _FLUSH_AFTER = 0.01
@@ -53,7 +53,7 @@ class Pipeline(asyncio.BufferedProtocol):
     """To asyncpg a transport, and to the transport a protocol."""
 
     def __init__(
-        self, protocol: DriverProtocol, transport: asyncio.Transport, session: Session
+        self, protocol: private.DriverProtocol, transport: asyncio.Transport, session: Session
     ) -> None:
         """Take over an idle connection."""
         self._protocol = protocol
@@ -70,7 +70,8 @@ class Pipeline(asyncio.BufferedProtocol):
         self.opening: Sequence[bytes] = ()  # a BEGIN, then statements that are the borrower's own
         #: Whether the server has yet to report the settings that a reset restores.
         self.is_unreported = False
-        self._resets_deferred = 0
+        self._needs_sync = False  # a ROLLBACK is the last thing that was sent
+        self._deferrals = 0
         self._timer: asyncio.TimerHandle | None = None
 
         # The prefix in flight.
@@ -108,7 +109,7 @@ class Pipeline(asyncio.BufferedProtocol):
 
     @property
     def has_prefix(self) -> bool:
-        return bool(self._due or self.opening or self.is_holding)
+        return bool(self._due or self.opening or self.is_holding or self._needs_sync)
 
     @property
     def has_fatal_error(self) -> bool:
@@ -126,7 +127,7 @@ class Pipeline(asyncio.BufferedProtocol):
         """Reset the session before it does anything else. It must be idle."""
         if not self._due:
             self._due = form
-            self._resets_deferred += 1
+            self._deferrals += 1
         elif self._due is not self.reset.discarding and form is not self.reset.usual:
             self._due = form  # it does more than the one that is due
         self.is_unreported = True
@@ -141,11 +142,27 @@ class Pipeline(asyncio.BufferedProtocol):
         """Replace the failed transaction that `opening` began with a new one."""
         self.opening, self._tail = (_ROLLBACK, *opening), b""
 
+    def send_rollback(self) -> None:
+        """End the transaction now, and be idle at once. It must be ready."""
+        self.is_holding = True  # so that asyncpg's own ROLLBACK goes nowhere
+        try:
+            private.feign_rollback(self._protocol)
+        finally:
+            self.is_holding, self._behind = False, []
+        self._sent_reset = self._sent_opening = ()
+        self._tail, self._owed, self._needs_sync = _IDLE, 1, True
+        if not self._transport.is_closing():
+            self._transport.write(_ROLLBACK)
+        self._deferrals += 1
+        if self._timer is None:
+            self._flush_later()
+
     def flush(self) -> None:
-        """Send a reset that is due, alone."""
-        if self._due and not self.is_holding and not self._transport.is_closing():
+        """Send a reset that is due, alone, or the Sync that a ROLLBACK lacks."""
+        is_due = self._due or self._needs_sync
+        if is_due and not self.is_holding and not self._transport.is_closing():
             self._sent_reset, self._sent_opening, self._due = self._due, (), ()
-            self.is_holding = True
+            self.is_holding, self._needs_sync = True, False
             self._send_prefix(SYNC)
 
     def stop_timer(self) -> None:
@@ -154,14 +171,14 @@ class Pipeline(asyncio.BufferedProtocol):
 
     def _flush_later(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(
-            _FLUSH_AFTER, self._flush_if_unused, self._resets_deferred, context=Context()
+            _FLUSH_AFTER, self._flush_if_unused, self._deferrals, context=Context()
         )
 
-    def _flush_if_unused(self, resets_deferred: int) -> None:
+    def _flush_if_unused(self, deferrals: int) -> None:
         self._timer = None
-        if resets_deferred == self._resets_deferred:
+        if deferrals == self._deferrals:
             self.flush()
-        if self._due and not self._transport.is_closing():
+        if (self._due or self._needs_sync) and not self._transport.is_closing():
             self._flush_later()
 
     # What asyncpg calls.
@@ -169,13 +186,13 @@ class Pipeline(asyncio.BufferedProtocol):
     def write(self, data: bytes | memoryview) -> None:
         if self._transport.is_closing():
             return  # uvloop would raise. asyncpg is told by `connection_lost`
-        self._tail = b""
+        self._tail, self._needs_sync = b"", False
         if self.is_holding:
             self._behind.append(bytes(data))
-        elif self._owed:
+        elif self._owed and self._behind:
             self._behind.append(bytes(data))
             self._transport.write(data)
-        elif self._due or self.opening:
+        elif self._due or self.opening or self._owed:
             self._behind = [first := bytes(data)]
             self._sent_reset, self._sent_opening = self._due, self.opening
             self._due = self.opening = ()
@@ -210,7 +227,8 @@ class Pipeline(asyncio.BufferedProtocol):
             if usual is not None and data.startswith(usual):
                 data, self._owed = data[len(usual) :], 0
                 self._behind, self._failures = [], 0
-        if self._owed or self.is_holding or self._due or self.opening or self._partial:
+        is_waiting = self._due or self.opening or self._needs_sync
+        if self._owed or self.is_holding or is_waiting or self._partial:
             data = self._strip_prefix(data)
         if not data:
             return
@@ -244,7 +262,7 @@ class Pipeline(asyncio.BufferedProtocol):
 
     def _send_prefix(self, follows: bytes, first: bytes = b"") -> None:
         parts = [first, *self._sent_reset, *self._sent_opening, follows]
-        self._owed = len(parts) - 2
+        self._owed += len(parts) - 2
         self._transport.write(b"".join(parts))
 
     def _strip_prefix(self, data: bytes) -> bytes:
@@ -254,7 +272,7 @@ class Pipeline(asyncio.BufferedProtocol):
         at, for_asyncpg = 0, b""
         owed, is_usual = self._owed, not (self.is_holding or self._failures)
         # While a prefix is waiting to go, frames are counted so that its reply starts on one.
-        while self._owed or self.is_holding or self._due or self.opening:
+        while self._owed or self.has_prefix:
             end = at + 1 + int.from_bytes(data[at + 1 : at + 5])
             if len(data) < max(end, at + 5):
                 self._partial = data[at:]
@@ -311,10 +329,10 @@ class Pipeline(asyncio.BufferedProtocol):
         self._session.clear_statement_cache()
         if reason:
             self._session.on_finding(reason)
-        again = list(self.reset.fresh if self._sent_reset else ())
+        again = list(self.reset.fresh if len(self._sent_reset) > 1 else ())  # not a ROLLBACK alone
         if reason.startswith(messages.RAN_PREPARE):
             again.insert(1, statement("DEALLOCATE ALL"))
-        self._sent_reset = (_ROLLBACK, *again)
+        self._sent_reset, self._owed = (_ROLLBACK, *again), 0
         if not self.is_holding:
             self._behind = self._unless_cancelled(self._behind)
         self._send_prefix(SYNC if self.is_holding else b"".join(self._behind), first=SYNC)

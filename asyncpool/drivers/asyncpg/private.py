@@ -7,6 +7,7 @@ asyncpg has no hooks for a pool other than its own. These names give the pool wh
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, cast
@@ -59,7 +60,7 @@ _NAMES = {
         _check_open _maybe_gc_stmt _cleanup_stmts _cancel_current_command _get_statement _execute
         _executemany _do_execute _copy_in _copy_out _unwrap _drop_global_statement_cache
         _drop_global_type_cache _stmt_exclusive_section _Connection__execute _introspect_types""",
-    protocol.Protocol: "_wait_for_cancellation",
+    protocol.Protocol: "_wait_for_cancellation _on_waiter_completed",
     protocol.PreparedStatementState: "_get_parameters _get_attributes _init_types",
 }
 
@@ -347,6 +348,17 @@ def set_listeners(conn: Connection, to: Listeners) -> None:
 
 async def wait_for_cancellation(driver_protocol: DriverProtocol) -> None:
     await driver_protocol._wait_for_cancellation()
+
+
+def feign_rollback(driver_protocol: Any) -> None:
+    """Have asyncpg write a ROLLBACK, and answer it. Nothing else ends its transaction status."""
+    query = driver_protocol.query("ROLLBACK", None)
+    waiter = query.send(None)
+    # This would run on the loop's next turn, and cancel the timeout of the next statement.
+    waiter.remove_done_callback(driver_protocol._on_waiter_completed)
+    driver_protocol.data_received(b"C\0\0\0\15ROLLBACK\0Z\0\0\0\5I")
+    with contextlib.suppress(StopIteration):
+        query.send(None)
 
 
 def terminate(conn: Connection) -> None:

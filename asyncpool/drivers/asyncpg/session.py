@@ -17,7 +17,7 @@ from asyncpool.drivers.asyncpg import messages, private
 from asyncpool.drivers.asyncpg.cache import StatementCache
 from asyncpool.drivers.asyncpg.pipeline import Pipeline
 from asyncpool.drivers.asyncpg.runner import Runner
-from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY
+from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY, Effect
 from asyncpool.drivers.postgres.session import PostgresSession
 
 Codecs = dict[tuple[str, str], functools.partial[Awaitable[None]]]
@@ -123,6 +123,25 @@ class Session(PostgresSession):
             self._deferred_isolation = isolation
         self.pipeline.defer_begin(statements)
         private.set_transaction(self.conn, self.deferred_transaction)
+
+    def try_rollback(self) -> bool:
+        """Send a ROLLBACK now without awaiting it, or return False if it has to be awaited.
+
+        The session is then idle, and all that follows on it runs after the rollback. Other
+        sessions may still meet the transaction's locks until the message has reached the server.
+        """
+        pipeline = self.pipeline
+        if self.awaited_because or self.is_cancelling or not pipeline.is_ready:
+            return False
+        # The rollback may bring back an encoding, which asyncpg must know for the next arguments.
+        if not self.protocol.is_connected() or self.server.get_text_codec() is not self.encoding:
+            return False
+        if not pipeline.is_idle:
+            pipeline.send_rollback()
+        if self.plans is not None:
+            self.plans.note(Effect.END, "")
+        private.set_transaction(self.conn, None)
+        return True
 
     # Cancellation.
 

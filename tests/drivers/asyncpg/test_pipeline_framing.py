@@ -1,6 +1,7 @@
 """The pipeline's framing, against a model of the server's message loop, split at any byte."""
 
 import asyncio
+import functools
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -106,7 +107,11 @@ class Client:
     def is_closed(self, *_):
         return False
 
-    connection_made = on_report = clear_statement_cache = is_closed
+    def query(self, *_):
+        yield asyncio.Future()
+        self.received = b""  # the reply that was feigned
+
+    connection_made = on_report = clear_statement_cache = _on_waiter_completed = is_closed
 
 
 def connect(client, server):
@@ -170,6 +175,47 @@ def test_each_statement_runs_once_behind_a_whole_reset(leases, failing_steps, as
             assert pipeline.is_idle and not server.aborted
 
     asyncio.run(main())
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(
+    request=st.sampled_from(list(REQUESTS)),
+    steps=st.lists(st.sampled_from(["reset", "flush", "read", "read", "aside"]), max_size=8),
+    failing_steps=st.sets(st.integers(1, 4), max_size=2),
+    size=st.sampled_from([1, 3, 7, 16, 4096]),
+)
+def test_a_statement_runs_once_behind_a_rollback(request, steps, failing_steps, size):
+    server, client = Server(failing_steps, []), Client()
+    pipeline = connect(client, server)
+
+    def read():
+        piece, server.output = server.output[:size], server.output[size:]
+        feed(pipeline, piece)
+
+    def aside():
+        server.output += ASIDES[1]
+
+    async def main():
+        reset = functools.partial(pipeline.defer_reset, pipeline.reset.usual)
+        pipeline.send_rollback()
+        for step in steps:
+            {"reset": reset, "flush": pipeline.flush, "read": read, "aside": aside}[step]()
+        pipeline.stop_timer()
+        pipeline.write(REQUESTS[request])
+        while server.output:
+            read()
+
+    asyncio.run(main())
+    assert server.ran.index("ROLLBACK") < server.ran.index("mine") == len(server.ran) - 1
+    if "reset" in steps:
+        assert server.ran[-len(WHOLE_RESET) - 1 : -1] == WHOLE_RESET
+    else:
+        assert "RESET ALL" not in server.ran  # the borrower is still the same
+    seen = list(frames(client.received))
+    own = [frame(b"1"), frame(b"2")] if request == "extended" else []
+    assert [f for f in seen if f not in ASIDES] == [*own, frame(b"C", b"mine\0"), READY]
+    assert seen.count(ASIDES[1]) == steps.count("aside")
+    assert pipeline.is_idle and not server.aborted
 
 
 async def test_a_reset_that_keeps_failing_drops_the_connection_and_runs_nothing():
