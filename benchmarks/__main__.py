@@ -5,16 +5,14 @@ import asyncio
 import fnmatch
 import functools
 import gc
-import json
 import sys
-from pathlib import Path
 
 try:
     import uvloop
 
     from tests.rig import MissingServer
 
-    from . import chart, databases, pools, report  # noqa: F401 (pools: for the check below)
+    from . import databases, pools, report  # noqa: F401 (pools: for the check below)
     from .runner import run_scenario
     from .scenario import discover
 except ModuleNotFoundError as missing:
@@ -30,12 +28,6 @@ def _positive(kind):
     return positive
 
 
-def _output_file(text):
-    if not Path(text).parent.is_dir():
-        raise argparse.ArgumentTypeError(f"there is no folder {Path(text).parent}")
-    return Path(text)
-
-
 def _make_parser():
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description="Measure asyncpool beside other pools."
@@ -47,9 +39,6 @@ def _make_parser():
     add("--seconds", type=_positive(float), default=0.4, help="of a round; default: %(default)s")
     add("--loop", choices=["asyncio", "uvloop"], default="asyncio")
     add("--only", metavar="A,B", help="contenders, such as 'asyncpool,asyncpg*'")
-    add("--markdown", action="store_true", help="print the tables as Markdown")
-    add("--json", metavar="FILE", type=_output_file, help="save every round's figures")
-    add("--chart", metavar="FILE", type=_output_file, help="draw the headline ratios (.svg, .png)")
     return parser
 
 
@@ -98,7 +87,7 @@ def _run(plan, options):
             run = run_scenario(scenario, contenders, options.rounds, options.seconds, progress)
             results.append(runner.run(run))
         _show_progress("", "")
-        print(report.format_result(results[-1], options.markdown), flush=True)
+        print(report.format_result(results[-1]), flush=True)
     return results
 
 
@@ -106,8 +95,6 @@ def main():
     """Run the chosen scenarios. The status is 1 if a contender failed, whatever the targets say."""
     parser = _make_parser()
     options = parser.parse_args()
-    if options.chart and options.chart.suffix not in (".svg", ".png"):
-        parser.error("--chart takes a file ending in .svg or .png")
     plan = _plan(options, parser)
     if options.list:
         for scenario, contenders in plan:
@@ -121,11 +108,6 @@ def main():
             results = _run(plan, options)
     except MissingServer as missing:
         return str(missing)
-    print(report.format_summary(results, options.markdown))
-    if options.json:
-        options.json.write_text(json.dumps(report.as_json(results, options), indent=2) + "\n")
-    if options.chart:
-        chart.draw(results, options.chart)
     return int(any(result.failures for result in results))
 
 

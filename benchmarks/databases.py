@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 
 from tests import rig
+from tests.rig.postgres import find_postgres_with_pgvector
 
 ITEMS = 100_000
 ROUND_TRIP = 0.002
@@ -28,21 +29,49 @@ def no_database():
     return Database(None)
 
 
-@functools.cache
-def postgres():
-    """PostgreSQL on loopback."""
-    server = running.enter_context(rig.Postgres(shared_buffers="128MB", max_wal_size="1GB"))
+def _start_postgres(**options):
+    server = running.enter_context(
+        rig.Postgres(shared_buffers="128MB", max_wal_size="1GB", **options)
+    )
     server.sql("create table items (id int primary key, name text not null)")
     server.sql(f"insert into items select n, 'item ' || n from generate_series(1, {ITEMS}) n")
     server.sql("vacuum analyze items")
-    return Database(server.url, server.cpu_seconds)
+    return server
 
 
 @functools.cache
+def _primary():
+    return _start_postgres()
+
+
+@functools.cache
+def distant(url):
+    """Return a URL of the same server, a 2 ms round trip away."""
+    return running.enter_context(rig.DelayLine(url, ROUND_TRIP)).url
+
+
+def postgres():
+    """PostgreSQL on loopback."""
+    return Database(_primary().url, _primary().cpu_seconds)
+
+
 def distant_postgres():
     """The same server, a 2 ms round trip away."""
-    line = running.enter_context(rig.DelayLine(postgres().url, ROUND_TRIP))
-    return dataclasses.replace(postgres(), url=line.url)
+    return dataclasses.replace(postgres(), url=distant(postgres().url))
+
+
+@functools.cache
+def standbys():
+    """Return the URLs of two streaming standbys of `postgres`."""
+    return [running.enter_context(_primary().standby()).url for _ in range(2)]
+
+
+@functools.cache
+def postgres_with_pgvector():
+    """Another PostgreSQL on loopback, which has the type `vector`."""
+    server = _start_postgres(programs=find_postgres_with_pgvector())
+    server.sql("create extension vector")
+    return Database(server.url, server.cpu_seconds)
 
 
 @functools.cache
@@ -54,6 +83,11 @@ def mariadb():
     fill = f"insert into items select seq, concat('item ', seq) from seq_1_to_{ITEMS}"
     server.sql(fill, database="bench")
     return Database(server.url_for("bench"), server.cpu_seconds)
+
+
+def distant_mariadb():
+    """The same server, a 2 ms round trip away."""
+    return dataclasses.replace(mariadb(), url=distant(mariadb().url))
 
 
 def sqlite():

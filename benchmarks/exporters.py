@@ -6,7 +6,6 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from prometheus_client import CollectorRegistry
 
-from asyncpool import Listener
 from asyncpool.integrations import opentelemetry, prometheus
 
 from . import pools
@@ -15,9 +14,8 @@ from .scenario import ASYNCPOOL, Scenario, using
 
 _INSTRUMENTERS = {
     ASYNCPOOL: lambda pool: None,
-    "with an empty Listener": lambda pool: pool.add_listener(Listener()),
-    "with Prometheus": lambda pool: prometheus.instrument(pool, CollectorRegistry()),
-    "with OpenTelemetry": lambda pool: opentelemetry.instrument(
+    "asyncpool, with Prometheus": lambda pool: prometheus.instrument(pool, CollectorRegistry()),
+    "asyncpool, with OpenTelemetry": lambda pool: opentelemetry.instrument(
         pool, MeterProvider([InMemoryMetricReader()])
     ),
 }
@@ -39,11 +37,12 @@ async def _borrow(pool):
 SCENARIOS = [
     Scenario(
         "lease",
-        "Acquire and release of a null connection, by exporter",
+        "Acquire and release with no database",
         contenders={
             name: using(_open, _borrow, instrument=instrument)
             for name, instrument in _INSTRUMENTERS.items()
         },
         load=closed_loop(tasks=1),
+        figures=["client_cpu"],
     )
 ]

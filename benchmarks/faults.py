@@ -28,7 +28,7 @@ from tests.rig import Postgres, Relay
 
 from . import pools
 from .fault_pools import ACQUIRE_TIMEOUT, VARIANTS, WITH_DEFAULTS
-from .report import _table
+from .report import table
 
 CLOSE_TIMEOUT = 10
 LONGEST_TRIAL = 45
@@ -393,7 +393,7 @@ def main():
         rows.append([TRIALS[name].title, *verdicts])
     scores = [sum(passed for passed, _ in column) for column in zip(*results.values(), strict=True)]
     rows.append(["Passed", *(f"{score} of {len(results)}" for score in scores)])
-    print(_table(rows, options.markdown, text_columns=len(rows[0])), "\n\nTo pass:\n")
+    print(table(rows, options.markdown, text_columns=len(rows[0])), "\n\nTo pass:\n")
     for name in results:
         print(f"- {TRIALS[name].title}: {TRIALS[name].must_hold}.")
     by_pool = zip(options.pools, scores, strict=True)

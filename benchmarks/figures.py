@@ -16,6 +16,11 @@ def _duration(seconds):
     return f"{_number(round(seconds * 1e6, 2))} µs"
 
 
+def show_ratio(ratio):
+    """Return a ratio with no more digits than the noise allows."""
+    return f"{ratio:.{1 if ratio >= 3 else 2}f}x"
+
+
 def _size(count):
     return f"{count:,.0f} B"
 
@@ -30,7 +35,7 @@ class Figure:
 
 
 FIGURES = {
-    "rate": Figure("per second", higher_is_better=True),
+    "rate": Figure("rate", lambda rate: f"{_number(rate)}/s", higher_is_better=True),
     "p50": Figure("p50", _duration),
     "p99": Figure("p99", _duration),
     "client_cpu": Figure("client CPU", _duration),

@@ -97,17 +97,17 @@ async def _count_requests(requests, seconds, tally):
     return {"rate": count / elapsed} | ({"client_cpu": cpu / count} if count else {})
 
 
-def closed_loop(tasks):
+def closed_loop(tasks, latency_share=0.2):
     """Each of `tasks` tasks repeats the request, which must yield if there is more than one.
 
     A list of requests (dedicated connections) gets one task for each, so nobody queues there.
-    Latency has a short pass of its own, to keep clock readings out of the rate.
+    Latency has a pass of its own, `latency_share` as long, to keep clock readings out of the rate.
     """
 
     async def load(subject, seconds):
         requests = subject[:tasks] if isinstance(subject, list) else [subject] * tasks
         tally = _Tally()
-        await _time_requests(requests, seconds * 0.2, tally)
+        await _time_requests(requests, seconds * latency_share, tally)
         return await _count_requests(requests, seconds, tally) | tally.figures()
 
     return load

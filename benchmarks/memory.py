@@ -11,7 +11,7 @@ import psutil
 from . import databases, pools
 from .pools import ASYNCPG, PSYCOPG
 from .postgres import point_query, point_query_bare
-from .scenario import ASYNCPOOL, Ceiling, Scenario
+from .scenario import ASYNCPOOL, Scenario
 
 FEW, MANY = 10, 60
 WAITERS = 2000
@@ -116,19 +116,19 @@ async def _over_many_leases(pool, seconds):
 SCENARIOS = [
     Scenario(
         "connection",
-        "Memory per idle connection, beyond asyncpg's own",
+        "Idle connection, beyond asyncpg's own",
         {
             ASYNCPOOL: lambda url: contextlib.nullcontext((pools.open_asyncpool, url)),
             ASYNCPG: lambda url: contextlib.nullcontext((pools.open_asyncpg, url)),
         },
         _per_connection,
         databases.postgres,
-        targets=[Ceiling("bytes_each", 4096)],
+        figures=["bytes_each"],
         once=True,
     ),
     Scenario(
         "waiter",
-        "Memory per waiter, beyond its task",
+        "Waiter, beyond its task",
         {
             ASYNCPOOL: lambda url: pools.open_acquirer(url, pools.open_asyncpool, "acquire"),
             ASYNCPG: lambda url: pools.open_acquirer(url, pools.open_asyncpg, "acquire"),
@@ -136,15 +136,15 @@ SCENARIOS = [
         },
         _per_waiter,
         databases.postgres,
-        targets=[Ceiling("bytes_each", 1024)],
+        figures=["bytes_each"],
         once=True,
     ),
     Scenario(
         "leases",
-        "Memory gained over a million leases",
+        "A million leases",
         {ASYNCPOOL: pools.open_null_asyncpool},
         _over_many_leases,
-        targets=[Ceiling("objects_gained", 1000), Ceiling("resident_growth", 2**20)],
+        figures=["objects_gained", "resident_growth"],
         once=True,
     ),
 ]

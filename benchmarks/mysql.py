@@ -9,8 +9,9 @@ import asyncmy
 
 from . import databases, pools
 from .loads import closed_loop
-from .postgres import ID, NAME, ROLLBACK_ONLY, in_new_task
-from .scenario import ASYNCPOOL, Scenario, Target, using
+from .pools import ROLLBACK_ONLY
+from .postgres import ID, NAME
+from .scenario import ASYNCPOOL, Scenario, using, with_tasks
 
 ASYNCMY = "asyncmy.Pool"
 POINT = "select name from items where id = %s"
@@ -27,11 +28,6 @@ def open_theirs(url, autocommit):
     return asyncmy.create_pool(user=parts.username, autocommit=autocommit, **address, **size)
 
 
-async def borrow(pool):
-    async with pool.acquire():
-        pass
-
-
 async def read(pool):
     async with pool.acquire() as conn, conn.cursor() as cursor:
         await cursor.execute(POINT, (ID,))
@@ -46,27 +42,39 @@ async def read_and_commit(pool):
         return row[0]
 
 
-def compare(name, title, tasks, request, *, autocommit=False, factor=1, **rest):
-    contenders = {
+async def read_on_reader(pool):
+    return await pool.reader().fetchval(POINT, ID)
+
+
+def on_a_lease(request, autocommit):
+    return {
         ASYNCPOOL: using(open_ours, request, autocommit=autocommit),
         ROLLBACK_ONLY: using(open_ours, request, autocommit=autocommit, reset="transaction"),
         ASYNCMY: using(open_theirs, request, autocommit=autocommit),
     }
-    targets = [Target(factor, ASYNCMY, subject=ROLLBACK_ONLY), Target(None, ASYNCMY)]
-    title = f"MariaDB: {title}, {tasks} task{'s' * (tasks > 1)}"
-    return Scenario(name, title, contenders, closed_loop(tasks), databases.mariadb, targets, **rest)
 
 
-def query(name, title, tasks, request=read, **rest):
-    return compare(f"{name}-{tasks}", title, tasks, request, answer=NAME, **rest)
+def compare(name, title, tasks, contenders, database=databases.mariadb, **rest):
+    title = with_tasks(f"MySQL {title}", tasks)
+    return Scenario(name, title, contenders, closed_loop(tasks), database, answer=NAME, **rest)
 
+
+# Every request ends outside a transaction, or asyncmy's pool would close the connection.
+AUTOCOMMIT = on_a_lease(read, autocommit=True)
+READER = {
+    ASYNCPOOL: using(open_ours, read_on_reader, autocommit=True),
+    ASYNCMY: AUTOCOMMIT[ASYNCMY],
+}
 
 SCENARIOS = [
-    compare("acquire", "acquire and release", 1, borrow, factor=2),
-    query("autocommit", "point query in autocommit", 1, autocommit=True),
-    query("autocommit", "point query in autocommit", 100, autocommit=True),
-    query("web", "the same, a new task for each request", 100, in_new_task(read), autocommit=True),
-    query("commit", "point query and commit", 100, read_and_commit),
-    # asyncmy's pool closes a connection that comes back in a transaction.
-    query("point", "point query with the driver's defaults", 100),
+    compare("autocommit-100", "point query in autocommit", 100, AUTOCOMMIT, headline=ASYNCMY),
+    compare(
+        "autocommit-2ms",
+        "point query in autocommit over 2 ms",
+        100,
+        AUTOCOMMIT,
+        databases.distant_mariadb,
+    ),
+    compare("commit-100", "point query and commit", 100, on_a_lease(read_and_commit, False)),
+    compare("reader-100", "`reader().fetchval` in autocommit", 100, READER),
 ]

@@ -12,6 +12,7 @@ import aiosqlite
 import aiosqlitepool
 import asyncio_connection_pool
 import asyncpg
+import psqlpy
 import psycopg_pool
 from sqlalchemy.ext.asyncio import create_async_engine
 
@@ -22,10 +23,12 @@ from .databases import sqlite_path
 ASYNCPG = "asyncpg.Pool"
 ASYNCPG_NO_RESET = "asyncpg.Pool without reset"
 PSYCOPG = "psycopg_pool"
+PSQLPY = "psqlpy"
 SQLALCHEMY = "SQLAlchemy"
 AIOSQLITEPOOL = "aiosqlitepool"
 ASYNCIO_CONNECTION_POOL = "asyncio-connection-pool"
 NO_POOL = "no pool"
+ROLLBACK_ONLY = 'asyncpool, reset="transaction"'
 
 SIZE = 10
 SQLITE_SIZE = 5
@@ -51,11 +54,18 @@ def open_asyncpg_without_reset(url, size=SIZE):
 
 
 @contextlib.asynccontextmanager
-async def open_psycopg(url, size=SIZE):
+async def open_psycopg(url, size=SIZE, autocommit=True):
     """psycopg_pool, which does not reset the session."""
-    options = {"min_size": size, "kwargs": {"autocommit": True}, "open": False}
+    options = {"min_size": size, "kwargs": {"autocommit": autocommit}, "open": False}
     async with psycopg_pool.AsyncConnectionPool(url, **options) as pool:
         await pool.wait()
+        yield pool
+
+
+@contextlib.asynccontextmanager
+async def open_psqlpy(url, size=SIZE):
+    """psqlpy's pool, written in Rust, which by default does not reset the session."""
+    with psqlpy.ConnectionPool(url, max_db_pool_size=size) as pool:
         yield pool
 
 
@@ -87,23 +97,15 @@ async def open_dedicated(url, size=SIZE):
             await connection.close()
 
 
-def open_aiosqlitepool(url, size=SQLITE_SIZE):
+def open_aiosqlitepool(url, size=SQLITE_SIZE, **options):
     """aiosqlitepool."""
 
     async def connect():
-        return await aiosqlite.connect(sqlite_path(url))
+        connection = await aiosqlite.connect(sqlite_path(url), **options)
+        await connection.execute("pragma synchronous = full")  # asyncpool's default
+        return connection
 
     return aiosqlitepool.SQLiteConnectionPool(connect, pool_size=size)
-
-
-@contextlib.asynccontextmanager
-async def open_sqlite_queue(url, size=SQLITE_SIZE):
-    """The limit on SQLite: a bare queue of aiosqlite connections."""
-    queue = asyncio.Queue()
-    async with contextlib.AsyncExitStack() as stack:
-        for _ in range(size):
-            queue.put_nowait(await stack.enter_async_context(aiosqlite.connect(sqlite_path(url))))
-        yield queue
 
 
 class NullConnection:

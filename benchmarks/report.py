@@ -1,22 +1,22 @@
-"""Results as tables and as JSON."""
+"""Results as text."""
 
-import dataclasses
 import importlib.metadata
 import os
 import platform
 import sqlite3
 
-from .figures import FIGURES, figure_named
+from .figures import FIGURES, figure_named, show_ratio
 
 _PACKAGES = [
     "asyncpg",
     "psycopg-pool",
+    "psqlpy",
     "SQLAlchemy",
+    "asyncmy",
     "aiosqlite",
     "aiosqlitepool",
     "asyncio-connection-pool",
 ]
-_OUTCOMES = {True: "met", False: "MISSED", None: ""}
 
 
 def describe_run(options):
@@ -29,24 +29,25 @@ def describe_run(options):
     )
 
 
-def _table(rows, markdown, text_columns=1):
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+def table(rows, markdown, text_columns=1):
+    """Return rows of strings as a table. Columns after the first `text_columns` hold numbers."""
+    if markdown:
+        rule = ["---" + ":" * (index >= text_columns) for index in range(len(rows[0]))]
+        return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 
-    def cells(row):
-        return [
+    def line(row):
+        cells = [
             cell.ljust(width) if index < text_columns else cell.rjust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         ]
+        return "  " + "   ".join(cells).rstrip()
 
-    if not markdown:
-        return "\n".join("  " + "   ".join(cells(row)).rstrip() for row in rows)
-    rule = ["-" * (width - 1) + "-:"[i >= text_columns] for i, width in enumerate(widths)]
-    lines = [cells(rows[0]), rule, *map(cells, rows[1:])]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(map(line, rows))
 
 
-def format_result(result, markdown):
-    """Return one scenario's table, with its verdicts and any errors."""
+def format_result(result):
+    """Return all of one scenario's figures, with its ratios and any errors."""
     scenario, medians = result.scenario, result.medians()
     present = dict.fromkeys(key for figures in medians.values() for key in figures)
     keys = [key for key in FIGURES | present if key in present]
@@ -56,48 +57,11 @@ def format_result(result, markdown):
             [name, *(figure_named(k).show(figures[k]) if k in figures else "" for k in keys)]
         )
 
-    notes = []
-    for verdict in result.verdicts():
-        outcome = f" (target {verdict.wanted}: {_OUTCOMES[verdict.met]})" if verdict.wanted else ""
-        notes.append(f"{verdict.label}: {verdict.shown}{outcome}")
-    notes += result.remarks()
-
-    if markdown:
-        heading = f"### {scenario.title}\n\n`python -m benchmarks {scenario.name}`"
-        parts = [heading, _table(rows, markdown), "\n".join(f"- {note}" for note in notes)]
-        return "\n\n".join(filter(None, parts)) + "\n"
-    heading = f"{scenario.title}  [{scenario.name}]"
-    return "\n".join([heading, _table(rows, markdown), *(f"  > {note}" for note in notes), ""])
-
-
-def format_summary(results, markdown):
-    """Return one table of all the targets."""
-    rows = [["Work", "Comparison", "Result", "Target", ""]]
-    for result in results:
-        for verdict in result.verdicts():
-            if verdict.met is not None:
-                outcome = [verdict.shown, verdict.wanted, _OUTCOMES[verdict.met]]
-                rows.append([result.scenario.title, verdict.label, *outcome])
-    met = sum(row[-1] == _OUTCOMES[True] for row in rows)
-    total = f"{met} of {len(rows) - 1} targets met."
-    if failed := [result.scenario.name for result in results if result.failures]:
-        total += f" Contenders failed in {', '.join(failed)}."
-    heading = "### Targets\n" if markdown else "Targets"
-    return f"{heading}\n{_table(rows, markdown, text_columns=2)}\n\n{total}"
-
-
-def as_json(results, options):
-    """Return everything that was measured, in seconds and bytes."""
-    return {
-        "conditions": describe_run(options),
-        "scenarios": {
-            result.scenario.name: {
-                "title": result.scenario.title,
-                "medians": result.medians(),
-                "verdicts": [dataclasses.asdict(verdict) for verdict in result.verdicts()],
-                "failures": result.failures,
-                "rounds": result.rounds,
-            }
-            for result in results
-        },
-    }
+    notes = [
+        f"{each.subject} against {each.peer} ({figure_named(each.figure).heading}): "
+        + show_ratio(each.ratio)
+        for each in result.comparisons()
+        if each.ratio
+    ]
+    lines = [f"{scenario.title}  [{scenario.name}]", table(rows, markdown=False)]
+    return "\n".join([*lines, *(f"  > {note}" for note in notes + result.remarks()), ""])

@@ -6,10 +6,30 @@ import dataclasses
 import gc
 import statistics
 
+from .figures import figure_named
 from .scenario import UNCHECKED, Scenario
 
 _WARM_UP_SHARE = 0.5
-_TURN_TIMEOUT = 120
+_STEP_TIMEOUT = 45
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """One figure of two contenders."""
+
+    subject: str
+    peer: str
+    figure: str
+    ours: float
+    theirs: float
+
+    @property
+    def ratio(self):
+        """How many times as good `subject` is. None if a figure is too small to divide by."""
+        if min(self.ours, self.theirs) <= 0:
+            return None
+        higher_is_better = figure_named(self.figure).higher_is_better
+        return self.ours / self.theirs if higher_is_better else self.theirs / self.ours
 
 
 @dataclasses.dataclass
@@ -24,10 +44,16 @@ class Result:
         """Return each contender's figures: medians, except that errors are added up."""
         return {name: _summarise(rounds) for name, rounds in self.rounds.items() if rounds}
 
-    def verdicts(self):
-        """Return the verdicts on the targets whose contenders were all measured."""
+    def comparisons(self):
+        """Return each of asyncpool's figures beside that of every peer that was measured."""
         medians = self.medians()
-        return [verdict for target in self.scenario.targets if (verdict := target.judge(medians))]
+        return [
+            Comparison(ours, peer, figure, medians[ours][figure], medians[peer][figure])
+            for figure in self.scenario.figures
+            for ours in self.scenario.ours
+            for peer in self.scenario.peers
+            if figure in medians.get(ours, ()) and figure in medians.get(peer, ())
+        ]
 
     def remarks(self):
         """Return a line for each contender that failed or had errors."""
@@ -50,8 +76,7 @@ def _summarise(rounds):
 async def _take_turn(load, subject, database, seconds):
     gc.collect()  # nobody pays for another's garbage
     cpu_before = database.cpu_seconds and database.cpu_seconds()
-    async with asyncio.timeout(_TURN_TIMEOUT + 3 * seconds):
-        figures = await load(subject, seconds)
+    figures = await load(subject, seconds)
     if database.cpu_seconds and figures.get("operations"):
         figures["server_cpu"] = (database.cpu_seconds() - cpu_before) / figures["operations"]
     return figures
@@ -68,25 +93,26 @@ async def run_scenario(scenario, names, rounds, seconds, show_progress):
     result = Result(scenario)
     entrants = {}
 
-    @contextlib.contextmanager
-    def blaming(name):
+    @contextlib.asynccontextmanager
+    async def blaming(name):
         try:
-            yield
+            async with asyncio.timeout(_STEP_TIMEOUT + 3 * seconds):
+                yield
         except Exception as error:
             result.failures.setdefault(name, repr(error))
             result.rounds.pop(name, None)
 
     async def leave(name, stack):
-        with blaming(name):
+        async with blaming(name):
             await stack.aclose()
 
     async with contextlib.AsyncExitStack() as everyone:
         for name in names:
             show_progress(f"warming up {name}")
-            database = scenario.database()
             stack = contextlib.AsyncExitStack()
             everyone.push_async_callback(leave, name, stack)
-            with blaming(name):
+            async with blaming(name):
+                database = scenario.database()
                 subject = await stack.enter_async_context(scenario.contenders[name](database.url))
                 if scenario.answer is not UNCHECKED:
                     await _check_answer(subject, scenario.answer)
@@ -99,7 +125,7 @@ async def run_scenario(scenario, names, rounds, seconds, show_progress):
             order = list(result.rounds)
             for name in reversed(order) if number % 2 else order:
                 show_progress(f"round {number + 1}: {name}")
-                with blaming(name):
+                async with blaming(name):
                     figures = await _take_turn(scenario.load, *entrants[name], seconds)
                     result.rounds[name].append(figures)
     return result

@@ -12,11 +12,10 @@ from time import process_time
 from . import pools
 from .loads import closed_loop
 from .pools import NO_POOL
-from .scenario import ASYNCPOOL, Ceiling, Scenario, Target
+from .scenario import ASYNCPOOL, Scenario
 
 SMALL_POOL, LARGE_POOL = 10, 1000
 SHORT_LINE, LONG_LINE = 100, 100_000
-NOISE = 1.25
 
 
 class _BareLine:
@@ -120,25 +119,25 @@ _LINES = {
 SCENARIOS = [
     Scenario(
         "pool",
-        "CPU per lease, in pools of 10 and 1,000",
+        "CPU per lease, from a pool of 10 to 1,000",
         {ASYNCPOOL: _small_and_large_pool},
         _lease_from_both,
-        targets=[Ceiling("growth", NOISE)],
+        figures=["growth"],
     ),
     Scenario(
         "line",
-        "CPU per waiter served, in lines of 100 and 100,000",
+        "CPU per waiter served, from a queue of 100 to 100,000",
         _LINES,
         _short_and_long(_serve_line),
-        targets=[Target(1 / NOISE, NO_POOL, figure="growth")],
+        figures=["growth"],
         once=True,
     ),
     Scenario(
         "timeouts",
-        "CPU per waiter timed out, in lines of 100 and 100,000",
+        "CPU per waiter timed out, from a queue of 100 to 100,000",
         _LINES,
         _short_and_long(_time_out_line),
-        targets=[Target(1 / NOISE, NO_POOL, figure="growth")],
+        figures=["growth"],
         once=True,
     ),
 ]

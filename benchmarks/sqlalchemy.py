@@ -2,7 +2,8 @@
 
 import contextlib
 
-from sqlalchemy import bindparam, select
+from pgvector.asyncpg import register_vector
+from sqlalchemy import bindparam, event, select
 from sqlalchemy.ext import asyncio as stock
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
@@ -11,9 +12,9 @@ from asyncpool.integrations.sqlalchemy import create_async_engine
 from . import databases, pools
 from .loads import closed_loop
 from .pools import SIZE, SQLALCHEMY
-from .scenario import ASYNCPOOL, Scenario, Target, using
+from .scenario import ASYNCPOOL, Scenario, using, with_tasks
 
-PRE_PING = "SQLAlchemy with pre_ping"
+PRE_PING = "SQLAlchemy with pool_pre_ping"
 _DRIVERS = {"postgresql": "asyncpg", "sqlite": "aiosqlite"}
 
 
@@ -30,19 +31,27 @@ class _Item(_Base):
 _NAME = select(_Item.__table__.c.name).where(_Item.__table__.c.id == bindparam("id"))
 
 
+def _register_pgvector(engine):
+    @event.listens_for(engine.sync_engine, "connect")
+    def connect(dbapi_connection, record):
+        dbapi_connection.run_async(register_vector)
+
+
 @contextlib.asynccontextmanager
-async def _on_asyncpool(url):
+async def _on_asyncpool(url, prepare):
     async with pools.open_asyncpool(url) as pool:
         engine = create_async_engine(pool)
+        prepare(engine)
         await pools.fill(engine.connect, SIZE)
         yield engine
 
 
 @contextlib.asynccontextmanager
-async def _on_its_own_pool(url, **options):
+async def _on_its_own_pool(url, prepare, **options):
     scheme, rest = url.split(":", 1)
     url = f"{scheme}+{_DRIVERS[scheme]}:{rest}"
     engine = stock.create_async_engine(url, pool_size=SIZE, max_overflow=0, **options)
+    prepare(engine)
     try:
         await pools.fill(engine.connect, SIZE)
         yield engine
@@ -60,26 +69,36 @@ async def _orm(engine):
         return (await session.get(_Item, 42)).name
 
 
-def _scenario(name, title, request, database, tasks):
-    return Scenario(
-        name,
-        title,
-        database=database,
-        contenders={
-            ASYNCPOOL: using(_on_asyncpool, request),
-            SQLALCHEMY: using(_on_its_own_pool, request),
-            PRE_PING: using(_on_its_own_pool, request, pool_pre_ping=True),
-        },
-        load=closed_loop(tasks),
-        answer="item 42",
-        targets=[Target(1, PRE_PING), Target(None, SQLALCHEMY)],
-    )
+def _scenario(name, title, request, database, tasks, *, prepare=lambda engine: None, **rest):
+    contenders = {
+        ASYNCPOOL: using(_on_asyncpool, request, prepare=prepare),
+        SQLALCHEMY: using(_on_its_own_pool, request, prepare=prepare),
+    }
+    if request is _orm:
+        contenders[PRE_PING] = using(_on_its_own_pool, request, prepare=prepare, pool_pre_ping=True)
+    title = with_tasks(f"SQLAlchemy {title}", tasks)
+    return Scenario(name, title, contenders, closed_loop(tasks), database, answer="item 42", **rest)
 
 
 SCENARIOS = [
-    _scenario("core-1", "Core point query, 1 task", _core, databases.postgres, 1),
-    _scenario("core-100", "Core point query, 100 tasks", _core, databases.postgres, 100),
-    _scenario("orm-100", "ORM get, 100 tasks", _orm, databases.postgres, 100),
-    _scenario("distant", "ORM get over 2 ms, 1 task", _orm, databases.distant_postgres, 1),
-    _scenario("sqlite", "ORM get on SQLite, 20 tasks", _orm, databases.sqlite, 20),
+    _scenario("core-1", "Core query", _core, databases.postgres, 1),
+    _scenario("core-100", "Core query", _core, databases.postgres, 100, headline=SQLALCHEMY),
+    _scenario(
+        "core-2ms",
+        "Core query over 2 ms",
+        _core,
+        databases.distant_postgres,
+        1,
+        headline=SQLALCHEMY,
+    ),
+    _scenario(
+        "connect-event",
+        'Core query with a `"connect"` event for pgvector',
+        _core,
+        databases.postgres_with_pgvector,
+        100,
+        prepare=_register_pgvector,
+    ),
+    _scenario("orm-100", "ORM get", _orm, databases.postgres, 100),
+    _scenario("sqlite", "ORM get on SQLite", _orm, databases.sqlite, 20),
 ]

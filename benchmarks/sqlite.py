@@ -8,14 +8,15 @@ from sqlalchemy import text
 
 from . import databases, pools
 from .loads import closed_loop
-from .pools import AIOSQLITEPOOL, NO_POOL, SQLALCHEMY, SQLITE_SIZE
-from .scenario import ASYNCPOOL, Scenario, Target, using
+from .pools import AIOSQLITEPOOL, SQLALCHEMY, SQLITE_SIZE
+from .scenario import ASYNCPOOL, Scenario, using, with_tasks
 
 POINT = "select name from items where id = ?"
 POINT_SQLALCHEMY = text("select name from items where id = :id")
 ALL_ITEMS = "select id, name from items"
 READ_COUNTER = "select n from counter"
 WRITE_COUNTER = "update counter set n = ?"
+ADD_TO_COUNTER = "update counter set n = n + 1"
 ID, NAME = 42, "item 42"
 READS_PER_WRITE = 9
 
@@ -37,15 +38,6 @@ async def point_query_sqlalchemy(engine):
         return await conn.scalar(POINT_SQLALCHEMY, {"id": ID})
 
 
-async def point_query_bare(queue):
-    conn = await queue.get()
-    try:
-        cursor = await conn.execute(POINT, (ID,))
-        return (await cursor.fetchone())[0]
-    finally:
-        queue.put_nowait(conn)
-
-
 async def fetch_point(pool):
     return (await pool.fetch(POINT, ID))[0][0]
 
@@ -55,12 +47,8 @@ async def fetch_point_aiosqlitepool(pool):
         return (await conn.execute_fetchall(POINT, (ID,)))[0][0]
 
 
-async def fetch_point_bare(queue):
-    conn = await queue.get()
-    try:
-        return (await conn.execute_fetchall(POINT, (ID,)))[0][0]
-    finally:
-        queue.put_nowait(conn)
+async def fetch_point_on_reader(pool):
+    return await pool.reader().fetchval(POINT, ID)
 
 
 async def fetch_all_items(pool):
@@ -72,9 +60,13 @@ async def fetch_all_items_aiosqlitepool(pool):
         return len(await conn.execute_fetchall(ALL_ITEMS))
 
 
-async def fetch_all_items_sqlalchemy(engine):
-    async with engine.connect() as conn:
-        return len((await conn.exec_driver_sql(ALL_ITEMS)).all())
+async def write(pool):
+    await pool.execute(ADD_TO_COUNTER)
+
+
+async def write_aiosqlitepool(pool):
+    async with pool.connection() as conn:
+        await conn.execute(ADD_TO_COUNTER)
 
 
 async def _read_then_write(conn):
@@ -150,17 +142,15 @@ def readers(requests):
         ASYNCPOOL: pools.open_asyncpool,
         AIOSQLITEPOOL: pools.open_aiosqlitepool,
         SQLALCHEMY: pools.open_sqlalchemy,
-        NO_POOL: pools.open_sqlite_queue,
     }
     return {
         name: using(openers[name], request, size=SQLITE_SIZE) for name, request in requests.items()
     }
 
 
-def on_sqlite(name, title, contenders, tasks, factor, **rest):
-    title = f"SQLite {title}, {tasks} task{'s' if tasks > 1 else ''}"
-    targets = [Target(factor, AIOSQLITEPOOL)]
-    return Scenario(name, title, contenders, closed_loop(tasks), databases.sqlite, targets, **rest)
+def on_sqlite(name, title, contenders, tasks, **rest):
+    title = with_tasks(f"SQLite {title}", tasks)
+    return Scenario(name, title, contenders, closed_loop(tasks), databases.sqlite, **rest)
 
 
 POINT_QUERY = readers(
@@ -168,26 +158,35 @@ POINT_QUERY = readers(
         ASYNCPOOL: point_query,
         AIOSQLITEPOOL: point_query_aiosqlitepool,
         SQLALCHEMY: point_query_sqlalchemy,
-        NO_POOL: point_query_bare,
     }
 )
-FETCH = readers(
-    {ASYNCPOOL: fetch_point, AIOSQLITEPOOL: fetch_point_aiosqlitepool, NO_POOL: fetch_point_bare}
-)
-LARGE_RESULT = readers(
-    {
-        ASYNCPOOL: fetch_all_items,
-        AIOSQLITEPOOL: fetch_all_items_aiosqlitepool,
-        SQLALCHEMY: fetch_all_items_sqlalchemy,
-    }
-)
+FETCH = readers({ASYNCPOOL: fetch_point, AIOSQLITEPOOL: fetch_point_aiosqlitepool})
+READER = readers({ASYNCPOOL: fetch_point_on_reader, AIOSQLITEPOOL: fetch_point_aiosqlitepool})
+LARGE_RESULT = readers({ASYNCPOOL: fetch_all_items, AIOSQLITEPOOL: fetch_all_items_aiosqlitepool})
+# In autocommit, the peer needs no second call to commit.
+WRITE = {
+    ASYNCPOOL: counting_writes(pools.open_asyncpool, None, write, 0),
+    AIOSQLITEPOOL: counting_writes(
+        pools.open_aiosqlitepool, None, write_aiosqlitepool, 0, isolation_level=None
+    ),
+}
 
 SCENARIOS = [
-    on_sqlite("point-1", "execute and fetchone", POINT_QUERY, 1, 2.5, answer=NAME),
-    on_sqlite("point-50", "execute and fetchone", POINT_QUERY, 50, 2.5, answer=NAME, headline=True),
-    on_sqlite("fetch-1", "read in one thread hop", FETCH, 1, 3, answer=NAME),
-    on_sqlite("fetch-50", "read in one thread hop", FETCH, 50, 3, answer=NAME, headline=True),
-    on_sqlite("writes", "read-then-write transactions", writers(0), 50, 2),
-    on_sqlite("mixed", "nine reads to one write", writers(READS_PER_WRITE), 50, 2),
-    on_sqlite("large-result", "fetch of 100,000 rows", LARGE_RESULT, 1, 2, answer=databases.ITEMS),
+    on_sqlite("point-50", "point query on a lease", POINT_QUERY, 50, answer=NAME),
+    on_sqlite("fetch-1", "`pool.fetch` of one row", FETCH, 1, answer=NAME),
+    on_sqlite(
+        "fetch-50", "`pool.fetch` of one row", FETCH, 50, answer=NAME, headline=AIOSQLITEPOOL
+    ),
+    on_sqlite("reader-50", "`reader().fetchval`", READER, 50, answer=NAME),
+    on_sqlite("large-result", "fetch of 100,000 rows", LARGE_RESULT, 1, answer=databases.ITEMS),
+    on_sqlite("execute-1", "`pool.execute` of one durable write", WRITE, 1),
+    on_sqlite(
+        "execute-50",
+        "`pool.execute` of one durable write",
+        WRITE,
+        50,
+        headline=AIOSQLITEPOOL,
+    ),
+    on_sqlite("writes", "read-then-write transactions", writers(0), 50),
+    on_sqlite("mixed", "nine reads to one such transaction", writers(READS_PER_WRITE), 50),
 ]

@@ -18,9 +18,8 @@ from tests.rig.server import find_program
 from . import databases
 from .loads import loop_name
 from .pools import ASYNCPG
-from .scenario import ASYNCPOOL, Scenario, Target
+from .scenario import ASYNCPOOL, Scenario
 
-BY_HAND = "asyncpool, glue by hand"
 CLIENTS = 64
 _UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1}
 
@@ -71,28 +70,26 @@ async def wrk(site, seconds):
     }
 
 
-def route(framework, title, factor, against_hand_written):
+def route(name, title, ours, theirs, database=databases.postgres):
     return Scenario(
-        framework,
+        name,
         f"{title}, {CLIENTS} clients",
-        {
-            ASYNCPOOL: serving(f"{framework}-integrated"),
-            BY_HAND: serving(f"{framework}-by-hand"),
-            ASYNCPG: serving(f"{framework}-asyncpg"),
-        },
+        {ASYNCPOOL: serving(ours), ASYNCPG: serving(theirs)},
         wrk,
-        databases.postgres,
-        [
-            Target(factor, ASYNCPG),
-            Target(None, ASYNCPG, figure="client_cpu"),
-            Target(against_hand_written, BY_HAND, figure="client_cpu"),
-        ],
+        database,
         answer={"name": "item 42"},
-        headline=True,
+        headline=ASYNCPG,
     )
 
 
 SCENARIOS = [
-    route("aiohttp", "aiohttp route with one query", 1.5, None),
-    route("fastapi", "FastAPI route with one dependency", 1.3, 1),
+    route("aiohttp", "aiohttp route with a lease", "aiohttp-lease", "aiohttp-asyncpg"),
+    route(
+        "aiohttp-reader",
+        "aiohttp route with a reader over 2 ms",
+        "aiohttp-reader",
+        "aiohttp-asyncpg",
+        databases.distant_postgres,
+    ),
+    route("fastapi", "FastAPI route with a lease", "fastapi-lease", "fastapi-asyncpg"),
 ]

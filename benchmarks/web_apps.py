@@ -27,11 +27,11 @@ def open_asyncpool(url):
     return asyncpool.create_pool(url, max_size=SIZE)
 
 
-def aiohttp_by_hand(open_pool, url):
+def aiohttp_on_asyncpg(url):
     key = web.AppKey("pool", object)
 
     async def run(app):
-        async with open_pool(url) as app[key]:
+        async with open_asyncpg(url) as app[key]:
             yield
 
     async def item(request):
@@ -45,17 +45,30 @@ def aiohttp_by_hand(open_pool, url):
     return app
 
 
-def aiohttp_integrated(url):
-    async def item(request):
-        conn = await on_aiohttp.connection(request)
-        return web.json_response(
-            {"name": await conn.fetchval(POINT, int(request.match_info["id"]))}
-        )
-
+def aiohttp_app(pool, item):
     app = web.Application()
-    on_aiohttp.setup(app, open_asyncpool(url))
+    on_aiohttp.setup(app, pool)
     app.router.add_get("/items/{id}", item)
     return app
+
+
+def aiohttp_with_lease(url):
+    async def item(request):
+        conn = await on_aiohttp.connection(request)
+        name = await conn.fetchval(POINT, int(request.match_info["id"]))
+        return web.json_response({"name": name})
+
+    return aiohttp_app(open_asyncpool(url), item)
+
+
+def aiohttp_with_reader(url):
+    pool = open_asyncpool(url)
+
+    async def item(request):
+        name = await pool.reader().fetchval(POINT, int(request.match_info["id"]))
+        return web.json_response({"name": name})
+
+    return aiohttp_app(pool, item)
 
 
 def fastapi_app(lifespan, dependency):
@@ -68,13 +81,13 @@ def fastapi_app(lifespan, dependency):
     return app
 
 
-def fastapi_by_hand(open_pool, url):
+def fastapi_on_asyncpg(url):
     pool = None
 
     @contextlib.asynccontextmanager
     async def lifespan(app):
         nonlocal pool
-        async with open_pool(url) as pool:
+        async with open_asyncpg(url) as pool:
             yield
 
     async def connection():
@@ -84,18 +97,17 @@ def fastapi_by_hand(open_pool, url):
     return fastapi_app(lifespan, Depends(connection))
 
 
-def fastapi_integrated(url):
+def fastapi_with_lease(url):
     pool = open_asyncpool(url)
     return fastapi_app(on_fastapi.lifespan(pool), on_fastapi.connection(pool))
 
 
 APPS = {
-    "aiohttp-asyncpg": lambda url: aiohttp_by_hand(open_asyncpg, url),
-    "aiohttp-by-hand": lambda url: aiohttp_by_hand(open_asyncpool, url),
-    "aiohttp-integrated": aiohttp_integrated,
-    "fastapi-asyncpg": lambda url: fastapi_by_hand(open_asyncpg, url),
-    "fastapi-by-hand": lambda url: fastapi_by_hand(open_asyncpool, url),
-    "fastapi-integrated": fastapi_integrated,
+    "aiohttp-asyncpg": aiohttp_on_asyncpg,
+    "aiohttp-lease": aiohttp_with_lease,
+    "aiohttp-reader": aiohttp_with_reader,
+    "fastapi-asyncpg": fastapi_on_asyncpg,
+    "fastapi-lease": fastapi_with_lease,
 }
 
 
