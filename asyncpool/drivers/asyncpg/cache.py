@@ -80,6 +80,12 @@ class Cached:
     expires_at: float
     checks: Sequence[tuple[int, Fits]]  # by the parameter's position
     takes_user_types: bool
+    _gives_rows: bool | None = None
+
+    def gives_rows(self) -> bool:
+        if self._gives_rows is None:
+            self._gives_rows = private.has_columns(self.statement)
+        return self._gives_rows
 
     def fits(self, rows: Sequence[Sequence[Any]]) -> bool:
         """Whether all these arguments would reach the server as they are."""
@@ -96,7 +102,10 @@ class Cached:
 class StatementCache:
     """The least recently used statement goes first."""
 
-    __slots__ = ("_scope", "_conn", "_entries", "_max_size", "_lifetime", "_is_bypassed")
+    __slots__ = (
+        *("_scope", "_conn", "_entries", "_max_size", "_lifetime", "_is_bypassed"),
+        "has_batch_statements",
+    )
 
     def __init__(self, conn: private.Connection, max_size: int, lifetime: float) -> None:
         self._scope = ""
@@ -105,6 +114,8 @@ class StatementCache:
         self._lifetime = lifetime or math.inf
         self._conn = conn
         self._is_bypassed = False
+        #: Whether the statements that go around a batch's reads are known to be prepared.
+        self.has_batch_statements = False
 
     def enter(self, scope: Scope) -> None:
         self._scope = repr(scope)  # a string's hash is computed only once
@@ -117,6 +128,12 @@ class StatementCache:
                 self._drop(entry)
                 return None
             self._entries[scoped] = entry
+        return entry
+
+    def find_in(self, scope: Scope, key: Key) -> Cached | None:
+        own = self._scope
+        self.enter(scope)
+        entry, self._scope = self.find(key), own
         return entry
 
     def remove(self, key: Key) -> None:
@@ -192,6 +209,7 @@ class StatementCache:
         return (entry.statement for entry in self._entries.values())
 
     def clear(self) -> None:
+        self.has_batch_statements = False
         while self._entries:
             self._drop(self._entries.popitem()[1])
 

@@ -26,24 +26,26 @@ SYNC = frame(b"S")
 _EXECUTE = frame(b"E", bytes(5))
 
 
-def _parse(name: bytes, sql: str) -> bytes:
+def parse(name: bytes, sql: str) -> bytes:
     # Closing a statement that does not exist is no error, while preparing one that does is.
     close = frame(b"C", b"S%b\0" % name) if name else b""
     return close + frame(b"P", b"%b\0%b\0\0\0" % (name, sql.encode()))
 
 
-def _execute(name: bytes, arguments: Sequence[bytes] = ()) -> bytes:
+def execute(name: bytes, arguments: Sequence[bytes] = (), *, binary: bool = False) -> bytes:
+    """Runs a prepared statement. Its parameters are text, as are its rows unless `binary`."""
     values = b"".join([len(value).to_bytes(4) + value for value in arguments])
-    bind = b"\0%b\0\0\0%b%b\0\0" % (name, len(arguments).to_bytes(2), values)
+    formats = b"\0\1\0\1" if binary else b"\0\0"
+    bind = b"\0%b\0\0\0%b%b%b" % (name, len(arguments).to_bytes(2), values, formats)
     return frame(b"B", bind) + _EXECUTE
 
 
-_parse_cached = functools.lru_cache(maxsize=64)(_parse)
+_parse_cached = functools.lru_cache(maxsize=64)(parse)
 
 
 def statement(sql: str, arguments: Sequence[bytes] = ()) -> bytes:
     """The messages that run `sql` once, with parameters as text."""
-    return _parse_cached(b"", sql) + _execute(b"", arguments)
+    return _parse_cached(b"", sql) + execute(b"", arguments)
 
 
 class Reset:
@@ -65,7 +67,7 @@ class Reset:
         names = {sql: b"asyncpool_%d" % n for n, sql in enumerate(named)}
 
         def messages(*sqls: str) -> list[bytes]:
-            return [_execute(names[sql]) if sql in names else statement(sql) for sql in sqls]
+            return [execute(names[sql]) if sql in names else statement(sql) for sql in sqls]
 
         checked = (*rest, prepared_guard, telling)
         discarding = (*checked, TEMP_QUERY, DISCARD_PLANS)
@@ -74,7 +76,7 @@ class Reset:
         self.discarding = messages(BEGIN_RESET, reset_all, *discarding, "COMMIT")
         # This form depends on nothing that a borrower can break, and prepares the others.
         start = (BEGIN_RESET, reset_all, "SET LOCAL statement_timeout = 0")
-        parses = b"".join(_parse(name, sql) for sql, name in names.items())
+        parses = b"".join(parse(name, sql) for sql, name in names.items())
         self.fresh = [*map(statement, (*start, *discarding)), parses + statement("COMMIT")]
 
 

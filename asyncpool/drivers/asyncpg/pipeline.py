@@ -23,7 +23,7 @@ import asyncio
 import contextlib
 import functools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
 from typing import TYPE_CHECKING, NoReturn
 
@@ -61,8 +61,10 @@ class Pipeline(asyncio.BufferedProtocol):
         self._session = session
         self._buffer = _read_buffer(threading.get_ident())
         self._tail = _IDLE  # the last bytes received, since the last write
-        #: If this is set, all that asyncpg receives is added to it.
-        self.captured: bytearray | None = None
+        #: If this is set, it is given all that asyncpg receives.
+        self.on_data: Callable[[bytes], object] | None = None
+        #: Messages to count as the start of asyncpg's next request.
+        self.ahead = b""
         self.reset: messages.Reset
 
         # Waiting to go out with the next write, as one item for each statement.
@@ -187,6 +189,8 @@ class Pipeline(asyncio.BufferedProtocol):
         if self._transport.is_closing():
             return  # uvloop would raise. asyncpg is told by `connection_lost`
         self._tail, self._needs_sync = b"", False
+        if self.ahead:
+            data, self.ahead = self.ahead + data, b""
         if self.is_holding:
             self._behind.append(bytes(data))
         elif self._owed and self._behind:
@@ -242,8 +246,8 @@ class Pipeline(asyncio.BufferedProtocol):
             return
         elif not (self.is_idle and messages.are_reports(data)):
             self._tail = recent[-_LONGEST_ERROR:]
-        if self.captured is not None:
-            self.captured += data
+        if self.on_data is not None:
+            self.on_data(data)
         self._protocol.data_received(data)
         if b"S\0\0" in recent:  # as a ParameterStatus starts
             self._session.on_report()

@@ -97,11 +97,12 @@ class Session(PostgresSession):
         await self.wait_for_cancel(timeout)
         # Half a notification may have come. If so, a reply that is known shows where frames start.
         is_aligned = self.pipeline.is_ready or bool(self.pipeline.opening)
-        self.pipeline.captured = captured = bytearray()
+        captured = bytearray()
+        self.pipeline.on_data = captured.extend
         try:
             await self.protocol.query(sql if is_aligned else f"{_NOTHING}; {sql}", timeout)
         finally:
-            self.pipeline.captured = None
+            self.pipeline.on_data = None
         reply = captured if is_aligned else captured.partition(messages.frame(b"C", b"SHOW\0"))[2]
         return messages.rows(bytes(reply), self.server.get_text_codec().name)
 

@@ -230,17 +230,26 @@ class Plans:
 
     def begin(self, settings: Mapping[str, str]) -> bool:
         """Take a transaction's settings. If this returns true, DISCARD PLANS must go with them."""
+        before, self._tested = self.scope, None
+        self.scope, is_tuned = self._apply(settings)
+        self._is_tuned |= is_tuned
+        self._may_revert |= is_tuned or self.scope is not before
+        return is_tuned or _plans_differ(self.scope, before)
+
+    def scope_with(self, settings: Mapping[str, str]) -> Scope | None:
+        """The scope that `settings` would bring, or None if the plans would have to go."""
+        scope, is_tuned = self._apply(settings)
+        return None if is_tuned or _plans_differ(scope, self.scope) else scope
+
+    def _apply(self, settings: Mapping[str, str]) -> tuple[Scope, bool]:
         scope, is_tuned = list(self.scope), False
         for name, value in settings.items():
             if name in _POSITIONS:
                 scope[_POSITIONS[name]] = value
             elif "." not in name and _names_planner_setting(name):
-                self._is_tuned = is_tuned = True
-        before, self._tested = self.scope, None
-        if tuple(scope) != before:  # or else it stays the very same object, which is quick to see
-            self.scope = tuple(scope)
-        self._may_revert |= is_tuned or self.scope is not before
-        return is_tuned or _plans_differ(self.scope, before)
+                is_tuned = True
+        # An unchanged scope stays the very same object, which is quick to see.
+        return self.scope if tuple(scope) == self.scope else tuple(scope), is_tuned
 
     def end_lease(self) -> None:
         """Stop doubting a session in which nothing is known to have changed.
