@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 from asyncpool.base.config import Config
 from asyncpool.base.errors import ConfigError, ConnectionReleased, PoolError
+from asyncpool.base.group_commit import GroupCommit
 from asyncpool.base.handle import Dependent, Handle, Proxies
 
 Conn = TypeVar("Conn")
@@ -145,7 +146,7 @@ class WriteLock(Protocol[_Conn_contra]):
     """
 
     def is_known_to_write(self, sql: str, /) -> bool | None:
-        """Tell whether `sql` has raised `WriteLockNeeded` before."""
+        """Tell whether `sql` is sure to write, as when it has raised `WriteLockNeeded`."""
 
     def raise_if_held_by(self, conn: _Conn_contra, /) -> None:
         """Raise if `conn`, which the task that wants to write has borrowed, holds the lock."""
@@ -165,6 +166,8 @@ class SqlConnector(Connector[Conn]):
 
     #: Set if the database allows one writer at a time.
     write_lock: WriteLock[Any] | None = None
+    #: Set if the writers that queue for that lock can share a commit.
+    group_commit: GroupCommit | None = None
 
     config: Config
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from asyncio import current_task
+from asyncio import CancelledError, Future, current_task
 from collections.abc import Awaitable, Callable
 from types import FrameType
 from typing import Any
 
-from asyncpool.base.connector import Conn, WriteLock, WriteLockNeeded
+from asyncpool.base.connector import Conn, SqlConnector, WriteLock, WriteLockNeeded
 from asyncpool.base.errors import PoolError
+from asyncpool.base.group_commit import Write
 from asyncpool.core.bag.handoff import Handoff
 from asyncpool.core.cleanup import Cleanup
 from asyncpool.core.engine import Engine
 from asyncpool.core.lease import Lease, Result
 from asyncpool.sql.commits import report_commit
+from asyncpool.sql.write_group import WriteGroups, wait_for_outcome
 
 
 class WriteQueue:
@@ -25,12 +27,14 @@ class WriteQueue:
         self._admission = engine.admission
         self._lock = lock
         self.holder: Lease[Any] | None = None
-        self.handoff: Handoff[Lease[Any]] = Handoff(state.clock, state.counters, self._timed_out)
+        self.handoff: Handoff[Any] = Handoff(state.clock, state.counters, self._timed_out)
+        driver = state.connector.group_commit if isinstance(state.connector, SqlConnector) else None
+        self._groups = None if driver is None else WriteGroups(self, state, driver)
         state.lock_queue = self
 
     def new_lease(self, timeout: float | None, label: object, caller: FrameType) -> WriteLease[Any]:
         lease: WriteLease[Any] = WriteLease.new(self._engine.lender, timeout, label, caller)
-        lease.queue = self
+        lease.queue, lease.statement, lease.write = self, None, None
         return lease
 
     async def run(
@@ -51,13 +55,28 @@ class WriteQueue:
             except WriteLockNeeded:
                 timeout = reader.time_left()
         writer = self.new_lease(timeout, None, caller)
-        async with writer:
-            result = await self.start_writing(writer, operation, sql, args)
+        writer.statement = operation, sql, args
+        try:
+            await self.enter(writer)
+        except BaseException as error:
+            self.leave(writer)
+            if isinstance(error, CancelledError):
+                await wait_for_outcome(writer)
+            raise
+        result: Result
+        if writer.write is not None and writer.write.is_done:
+            result = writer.write.outcome()
+        else:
+            async with writer:
+                if self._groups is not None and (write := await self._groups.lead(writer)):
+                    result = write.outcome()
+                else:
+                    result = await self.start_writing(writer, operation, sql, args)
         report_commit()
         return result
 
     async def enter(self, lease: Lease[Any]) -> None:
-        """Wait until `lease` is the holder. Whatever happens, `leave` must follow."""
+        """Wait until `lease` is the holder, or its write is done. A holder must then `leave`."""
         self._engine.require_open()
         holder = self.holder
         if holder is None:
@@ -82,6 +101,10 @@ class WriteQueue:
             self.holder = self.handoff.wake_oldest(self._state.clock.now())
         else:
             self.handoff.leave(lease)
+
+    def wake_if_free(self) -> None:
+        if self.holder is None:
+            self.holder = self.handoff.wake_oldest(self._state.clock.now())
 
     async def start_writing(
         self, lease: Lease[Any], operation: Callable[..., Awaitable[Result]], *args: Any
@@ -109,15 +132,20 @@ class WriteQueue:
 class WriteLease(Lease[Conn]):
     """A lease that first waits in the write queue, and holds it until it has been rolled back."""
 
-    __slots__ = ("queue",)
+    __slots__ = ("queue", "statement", "write", "group_settled")
 
     queue: WriteQueue
+    # For a call of `Pool.execute` or its family. The first becomes the second if it meets others.
+    statement: tuple[object, str, object] | None
+    write: Write | None
+    group_settled: Future[None]  # set once it has been taken as a follower
 
     async def __aenter__(self) -> Conn:
         if self.task is not None:
             raise PoolError("each transaction() gives one lease; call it again for another")
         try:
-            await self.queue.enter(self)
+            if self.queue.holder is not self:
+                await self.queue.enter(self)
             return await super().__aenter__()
         except BaseException:
             self.queue.leave(self)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 import sqlite3
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -15,17 +16,19 @@ from aiosqlite import Connection
 from asyncpool.base.config import Config
 from asyncpool.base.connector import Fault, SqlConnector, WriteLockNeeded
 from asyncpool.base.errors import ConfigError, PoolError
-from asyncpool.drivers.aiosqlite import pragmas, shortcuts
+from asyncpool.drivers.aiosqlite import pragmas, scripts, shortcuts
 from asyncpool.drivers.aiosqlite.connect import check_arguments, connect, parse_argument
 from asyncpool.drivers.aiosqlite.connection import runner_of
 from asyncpool.drivers.aiosqlite.control import error_code
 from asyncpool.drivers.aiosqlite.database import Database
+from asyncpool.drivers.aiosqlite.group_commit import GroupCommit
 from asyncpool.drivers.aiosqlite.handle import PROXIES, ConnectionReleased, restore_attributes
 from asyncpool.drivers.aiosqlite.runner import Peers, Runner, SelfDeadlock
 from asyncpool.drivers.urls import parse_sqlite_url
 
 _BROKEN = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _MOST_REMEMBERED = 2048
+_COUNTER_CALL = re.compile(r"\b(last_insert_rowid|changes)\s*\(", re.IGNORECASE)
 
 
 class _WriteLock:
@@ -35,7 +38,10 @@ class _WriteLock:
         self._writes = writes
 
     def is_known_to_write(self, sql: str) -> bool | None:
-        return self._writes.get(sql)
+        if (writes := self._writes.get(sql)) is not None:
+            return writes
+        # To be tried read-only first costs a write its place, but is what refuses the counters.
+        return scripts.first_word(sql) in scripts.WRITING_WORDS and not _COUNTER_CALL.search(sql)
 
     def raise_if_held_by(self, conn: Connection) -> None:
         if runner_of(conn).holds_write_lock:
@@ -62,7 +68,7 @@ class AiosqliteConnector(SqlConnector[Connection]):
         self._peers = Peers()
         # Whether each statement that the `fetch` family has seen lately writes.
         self._writes: dict[str, bool] = {}
-        self.write_lock = _WriteLock(self._writes)
+        self.write_lock, self.group_commit = _WriteLock(self._writes), _GROUP_COMMIT
 
     def for_copy(self, path: Path) -> Self:
         """A connector like this one, for a copy of its database."""
@@ -199,7 +205,7 @@ class AiosqliteConnector(SqlConnector[Connection]):
     async def executemany(self, conn: Connection, sql: str, rows: Iterable[Any]) -> None:
         runner = runner_of(conn)
         await runner.run(shortcuts.run_many, runner.statements, sql, rows)
-        await _finish_write(runner)
+        await runner.finish_write()
 
     async def fetch(self, conn: Connection, sql: str, args: Sequence[Any]) -> list[Any]:
         rows: list[Any] = await self._fetch(conn, sql, args, sqlite3.Cursor.fetchall)
@@ -257,18 +263,13 @@ async def _run_and_commit(
     writes: bool,
     read_only: bool = False,
 ) -> Any:
-    statements = runner.statements
+    statements, parameters = runner.statements, shortcuts.parameters_of(args)
     result = await runner.run(
-        shortcuts.run, statements, sql, _parameters(args), take, writes, read_only=read_only
+        shortcuts.run, statements, sql, parameters, take, writes, read_only=read_only
     )
     if statements.is_open or (writes and runner.peers.waiters):
-        await _finish_write(runner)
+        await runner.finish_write()
     return result
-
-
-async def _finish_write(runner: Runner) -> None:
-    # The transaction is still open if readers held up its commit.
-    await (runner.commit() if runner.statements.is_open else runner.peers.offer_lock())
 
 
 def _first_value(cursor: sqlite3.Cursor) -> Any:
@@ -277,8 +278,12 @@ def _first_value(cursor: sqlite3.Cursor) -> Any:
     return None if row is None else row[0]
 
 
-def _parameters(args: Sequence[Any]) -> Any:
-    """Take `(sql, 1, 2)`, and also sqlite3's own `(sql, (1, 2))` and `(sql, {"name": 1})`."""
-    if len(args) == 1 and isinstance(only := args[0], (tuple, list, dict, sqlite3.Row)):
-        return args if (type(only), sqlite3.PrepareProtocol) in sqlite3.adapters else only
-    return args
+_GROUP_COMMIT = GroupCommit(
+    {
+        AiosqliteConnector.execute: None,
+        AiosqliteConnector.fetch: sqlite3.Cursor.fetchall,
+        AiosqliteConnector.fetchrow: sqlite3.Cursor.fetchone,
+        AiosqliteConnector.fetchval: _first_value,
+    },
+    AiosqliteConnector.executemany,
+)

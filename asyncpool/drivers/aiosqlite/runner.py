@@ -136,6 +136,10 @@ class Runner:
         if self.may_be_in_transaction:
             await self.run(self.raw.commit)
 
+    async def finish_write(self) -> None:
+        """Follow up a job that writes and commits. If readers held that up, it is still open."""
+        await (self.commit() if self.statements.is_open else self.peers.offer_lock())
+
     def stop(self) -> None:
         if not self.worker.is_stopped:
             self.peers.runners.discard(self)

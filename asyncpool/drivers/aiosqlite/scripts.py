@@ -17,6 +17,9 @@ _TOKEN = re.compile(
     r"""|[^-/'"`[;\s][^-/'"`[;]*|\S""",
     re.DOTALL,
 )
+_FIRST_WORD = re.compile(r"(?:\s|--[^\n]*|/\*.*?\*/)*+(\w*)", re.DOTALL)
+#: Whatever starts with one of these is a write.
+WRITING_WORDS = ("insert", "update", "delete", "replace")
 
 
 class Statement(NamedTuple):
@@ -52,6 +55,12 @@ def parse(script: str) -> list[Statement]:
             with contextlib.suppress(sqlite3.Error):
                 empty.execute(sql)
     return statements
+
+
+def first_word(sql: object) -> str:
+    """The keyword that a statement starts with, in lower case."""
+    match = _FIRST_WORD.match(sql) if isinstance(sql, str) else None
+    return match[1].lower() if match else ""
 
 
 def _split(script: str) -> Iterator[str]:

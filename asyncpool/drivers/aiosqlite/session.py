@@ -186,6 +186,16 @@ class Session:
         self._has_baseline_temp = bool(self._temp_objects())
         self._mark_clean()
 
+    @property
+    def allows_group_commit(self) -> bool:
+        """Whether the session is at its baseline, and that has nothing in the way."""
+        return not (
+            self._is_dirty
+            or self._baseline_pragmas["defer_foreign_keys"]
+            or self._baseline_pragmas["journal_mode"] == "off"  # there is no rollback
+            or "set_progress_handler" in self._baseline_registered  # a group sets its own
+        )
+
     def try_restore(self) -> bool:
         """Return to the baseline if that takes no SQL. No transaction may be open."""
         raw = self.raw

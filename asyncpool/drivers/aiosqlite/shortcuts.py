@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import dropwhile
 from typing import Any
 
@@ -33,16 +33,28 @@ def run(
                 raise
             session.refusal = None
             _run_script(statements, cursor, script)
-        rows = None if take is None else take(cursor)
-        if writes:
-            deque(cursor, maxlen=0)  # closing it early would hide an error in its last step
-        result = cursor.rowcount if take is None else rows
+        result = read(cursor, take, writes)
     finally:
         session.is_lone_statement = False
         cursor.close()
     if statements.raw.in_transaction:
         _commit_unless_locked(statements)
     return result
+
+
+def read(cursor: sqlite3.Cursor, take: Callable[[sqlite3.Cursor], Any] | None, writes: bool) -> Any:
+    """What `take` reads from a statement that has been executed, or else its row count."""
+    rows = None if take is None else take(cursor)
+    if writes:
+        deque(cursor, maxlen=0)  # closing it early would hide an error in its last step
+    return cursor.rowcount if take is None else rows
+
+
+def parameters_of(args: Sequence[Any]) -> Any:
+    """Take `(sql, 1, 2)`, and also sqlite3's own `(sql, (1, 2))` and `(sql, {"name": 1})`."""
+    if len(args) == 1 and isinstance(only := args[0], (tuple, list, dict, sqlite3.Row)):
+        return args if (type(only), sqlite3.PrepareProtocol) in sqlite3.adapters else only
+    return args
 
 
 def run_many(statements: Statements, sql: str, rows: Iterable[Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from asyncpool.base.errors import UncommittedWork
 from asyncpool.drivers.aiosqlite import pragmas, scripts
+from asyncpool.drivers.aiosqlite.bytecode import Bytecode
 from asyncpool.drivers.aiosqlite.control import error_code
 from asyncpool.drivers.aiosqlite.file import OpenFile
 from asyncpool.drivers.aiosqlite.refusals import ignored_pragma
@@ -40,6 +41,7 @@ class Statements:
     def __init__(self, session: Session, file: OpenFile) -> None:
         self.session, self.raw, self.file = session, session.raw, file
         self.control, self.counters = session.control, session.counters
+        self.bytecode = Bytecode(self.control)
         #: Each of these holds a snapshot, which a rollback does not release.
         self.half_read: set[sqlite3.Cursor] = set()
         self.dropped: list[sqlite3.Cursor] = []  # those of them that nobody can read any more

@@ -61,6 +61,16 @@ class Worker:
         finally:
             del future  # it may hold an error, whose traceback holds this frame
 
+    def call_when_idle(self, callback: Callable[[], None]) -> None:
+        """Have the loop call back once the jobs so far have ended."""
+        future: asyncio.Future[Any] = self.finished
+        if not self.is_stopped:
+            future = self._loop.create_future()
+            self.pending.add(future)
+            self.jobs.put((future, bool))
+            future.add_done_callback(asyncio.Future.exception)  # it fails if `stop` comes first
+        future.add_done_callback(lambda _: callback())
+
     def stop(self) -> None:
         """Interrupt the running job, fail the queued ones, and close the database."""
         self.is_stopped = True

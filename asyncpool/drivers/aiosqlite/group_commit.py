@@ -1,0 +1,187 @@
+"""Running several callers' writes in one transaction, with one commit.
+
+Nobody is answered before that commit, and only writes that can be repeated unnoticed take part. So
+if anything but a constraint goes wrong, the transaction is dropped and the writes are run again:
+the one at fault alone, where it meets just the error that it would have met anyway.
+"""
+
+from __future__ import annotations
+
+import copy
+import datetime
+import sqlite3
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from aiosqlite import Connection
+
+from asyncpool.base.group_commit import Write
+from asyncpool.drivers.aiosqlite import scripts, shortcuts
+from asyncpool.drivers.aiosqlite.connection import runner_of
+from asyncpool.drivers.aiosqlite.control import error_code
+from asyncpool.drivers.aiosqlite.statements import Statements
+
+# The text only rules things out. It must, as SQLite applies a PRAGMA even to explain it.
+_FIRST_WORDS = (*scripts.WRITING_WORDS, "with")
+_LONGEST_SQL, _MOST_ROWS = 10_000, 100
+# Any other value needs an adapter, which might notice being called twice.
+_PLAIN_TYPES = frozenset(
+    (type(None), bool, int, float, str, bytes, datetime.date, datetime.datetime)
+)
+# A statement that is still running then is stopped, as it holds up the answers to those before it.
+_TIME_LIMIT, _STEPS_BETWEEN_LOOKS = 0.05, 10_000
+# After these, SQLite has undone the statement and nothing else, if the transaction is still open.
+_CONSTRAINTS = (
+    *(sqlite3.SQLITE_CONSTRAINT_CHECK, sqlite3.SQLITE_CONSTRAINT_FOREIGNKEY),
+    *(sqlite3.SQLITE_CONSTRAINT_NOTNULL, sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY),
+    *(sqlite3.SQLITE_CONSTRAINT_TRIGGER, sqlite3.SQLITE_CONSTRAINT_UNIQUE),
+)
+# After these, a COMMIT is known to have stored nothing.
+_NOT_STORED = (
+    *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE),
+    *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_INTERRUPT),
+)
+
+Take = Callable[[sqlite3.Cursor], Any]
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Write(Write):
+    sql: str
+    rows: Sequence[Any]  # of parameters
+    is_many: bool
+    take: Take | None
+
+
+class GroupCommit:
+    """`takes` maps the connector's methods for one row of parameters to what they read."""
+
+    def __init__(self, takes: Mapping[object, Take | None], executemany: object) -> None:
+        self._takes, self._executemany = takes, executemany
+
+    def new_write(self, operation: object, sql: str, args: Any) -> Write | None:
+        method = getattr(operation, "__func__", None)  # an override is unknown, and runs alone
+        if is_many := method is self._executemany:
+            if type(args) not in (list, tuple) or not 0 < len(args) <= _MOST_ROWS:
+                return None
+        elif method not in self._takes:
+            return None
+        if scripts.first_word(sql) not in _FIRST_WORDS or len(sql) > _LONGEST_SQL:
+            return None
+        rows = args if is_many else (shortcuts.parameters_of(args),)
+        if not all(map(_is_plain, rows)):
+            return None
+        return _Write(sql=sql, rows=rows, is_many=is_many, take=self._takes.get(method))
+
+    async def run(self, conn: Connection, first: _Write, others: deque[_Write]) -> None:
+        runner = runner_of(conn)
+        ran_alone = await runner.run(_run_alone_or_as_group, runner.statements, first, others)
+        await runner.finish_write()
+        first.is_done |= ran_alone
+
+    def call_when_idle(self, conn: Connection, callback: Callable[[], None]) -> None:
+        runner_of(conn).worker.call_when_idle(callback)
+
+
+def _is_plain(row: Any) -> bool:
+    if type(row) is dict:
+        return _PLAIN_TYPES.issuperset(map(type, row.values()))
+    return type(row) in (tuple, list) and _PLAIN_TYPES.issuperset(map(type, row))
+
+
+def _run_alone_or_as_group(statements: Statements, first: _Write, others: deque[_Write]) -> bool:
+    """Returns True if `first` ran alone."""
+    if statements.session.allows_group_commit:
+        statements.bytecode.refresh()
+        if statements.bytecode.can_share(first.sql, first.rows[0]):
+            _run_group(statements, first, others)
+            return False
+    first.result = first.error = None  # an earlier group may have been lost
+    if first.is_many:
+        shortcuts.run_many(statements, first.sql, first.rows)
+    else:
+        first.result = shortcuts.run(statements, first.sql, first.rows[0], first.take, writes=True)
+    return True
+
+
+def _run_group(statements: Statements, first: _Write, others: deque[_Write]) -> None:
+    statements.raw.execute("BEGIN")
+    try:
+        _run(statements, first)  # this takes the lock, and is repeated until it has it
+        group = [first]
+        if statements.bytecode.is_current() and _run_others(statements, others, group):
+            _commit(statements, group)
+    finally:
+        statements.control.roll_back()
+
+
+def _run_others(statements: Statements, others: deque[_Write], group: list[_Write]) -> bool:
+    """Add writes to `group` as they run, and tell whether the transaction is fit to commit."""
+    deadline = monotonic() + _TIME_LIMIT
+    set_handler = sqlite3.Connection.set_progress_handler  # not as a borrower's change
+    set_handler(statements.raw, lambda: monotonic() > deadline, _STEPS_BETWEEN_LOOKS)
+    try:
+        for write in _popped(others):
+            write.has_started = True  # first, so that a caller who cancels later will see it
+            if write.is_cancelled():
+                continue
+            write.must_run_alone = True
+            if not statements.bytecode.can_share(write.sql, write.rows[0]):
+                break
+            _run(statements, write)
+            write.must_run_alone = False
+            group.append(write)
+            if statements.was_interrupted or monotonic() > deadline:
+                break
+    except BaseException:  # its own caller will meet that again
+        return False
+    finally:
+        set_handler(statements.raw, None, 0)
+    # An interrupt that hit an EXPLAIN, or came between statements, has raised nothing.
+    return statements.raw.in_transaction and not statements.was_interrupted
+
+
+def _popped(writes: deque[_Write]) -> Iterator[_Write]:
+    while True:
+        try:
+            yield writes.popleft()  # the loop pops too, so a test beforehand would not do
+        except IndexError:
+            return
+
+
+def _run(statements: Statements, write: _Write) -> None:
+    """Note a write's result, or the constraint that it broke. Raise anything else."""
+    cursor = statements.raw.cursor()
+    write.result = write.error = None
+    try:
+        if write.is_many:
+            cursor.executemany(write.sql, write.rows)
+        else:
+            cursor.execute(write.sql, write.rows[0])
+            write.result = shortcuts.read(cursor, write.take, writes=True)
+    except sqlite3.IntegrityError as error:
+        is_undone = error_code(error) in _CONSTRAINTS and not write.is_many
+        if not (is_undone and statements.raw.in_transaction):
+            raise
+        write.error = error
+    finally:
+        cursor.close()
+
+
+def _commit(statements: Statements, group: list[_Write]) -> None:
+    try:
+        statements.raw.execute("COMMIT")
+        statements.file.check()
+    except sqlite3.Error as error:
+        if statements.raw.in_transaction or error_code(error) in _NOT_STORED:
+            for write in group:
+                write.must_run_alone = True  # some may fit, and each can wait for readers
+            return
+        for write in group:  # it may have been stored, so nothing may be repeated
+            write.error, write.is_done = copy.copy(error), True
+        raise
+    for write in group:
+        write.is_done = True
