@@ -8,8 +8,9 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mappin
 from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
 from types import MappingProxyType
-from typing import Any, ClassVar, Generic, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+from asyncpool.base.batch import FetchMethod, ReadBatch
 from asyncpool.base.config import Config
 from asyncpool.base.errors import ConfigError, ConnectionReleased, PoolError
 from asyncpool.base.group_commit import GroupCommit
@@ -17,8 +18,6 @@ from asyncpool.base.handle import Dependent, Handle, Proxies
 
 Conn = TypeVar("Conn")
 _Conn_contra = TypeVar("_Conn_contra", contravariant=True)
-
-FetchMethod: TypeAlias = Literal["fetch", "fetchrow", "fetchval"]
 
 _CLOSE_POLL = 0.05
 
@@ -231,6 +230,10 @@ class SqlConnector(Connector[Conn]):
         """Run a reader's statement so that it cannot write. The pool rolls back afterwards."""
         await self.begin(conn, True, None, settings)
         return await getattr(self, method)(conn, sql, args)
+
+    def new_batch(self, conn: Conn) -> ReadBatch | None:
+        """Start a batch of reads on a connection that has just been lent, if it can take one."""
+        return None
 
 
 class LockConnector(SqlConnector[Conn]):

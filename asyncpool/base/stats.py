@@ -32,7 +32,9 @@ class Counters:
     """The running totals behind `PoolStats`. They outlast a close and a reopen."""
 
     def __init__(self) -> None:
-        self.cache_hits = self.shared_hits = self.handoffs = self.had_to_wait = 0
+        self.cache_hits = self.shared_hits = self.handoffs = self.batched_reads = (
+            self.had_to_wait
+        ) = 0
         self.timeouts = self.deadlocks = self.rejections = 0
         self.connects = self.connect_failures = self.bad_connections = 0
         self.quick_resets = self.awaited_resets = 0
@@ -71,6 +73,7 @@ class PoolStats:
     cache_hits: int  # leases from the task-local cache
     shared_hits: int  # ... from the shared list
     handoffs: int  # ... handed to a waiter
+    batched_reads: int  # reads that went along on the lease of another
     had_to_wait: int
     timeouts: int
     deadlocks: int
@@ -96,8 +99,8 @@ class PoolStats:
 
     @property
     def requests(self) -> int:
-        """Leases granted so far."""
-        return self.cache_hits + self.shared_hits + self.handoffs
+        """Leases granted so far, and reads that shared one."""
+        return self.cache_hits + self.shared_hits + self.handoffs + self.batched_reads
 
     @property
     def average_request_time(self) -> float:

@@ -9,8 +9,8 @@ from sys import _getframe
 from types import FrameType
 from typing import Any, Protocol
 
+from asyncpool.base.batch import FetchMethod
 from asyncpool.base.clock import NEVER
-from asyncpool.base.connector import FetchMethod
 
 # The first repeat is at once. Each later pause is a random part of a limit that doubles.
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.01, 0.5

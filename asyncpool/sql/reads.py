@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from asyncpool.base.clock import after
@@ -10,6 +10,9 @@ from asyncpool.base.connector import SqlConnector
 from asyncpool.core.engine import Engine
 from asyncpool.core.lease import Lease
 from asyncpool.sql.reader import Read, ReadLost
+from asyncpool.sql.sharing import Sharing
+
+_NO_BATCHES = SqlConnector.new_batch
 
 
 class Reads:
@@ -19,6 +22,9 @@ class Reads:
         self._engine = engine
         self._state = engine.state
         self._connector = cast("SqlConnector[Any]", engine.state.connector)
+        self._run: Callable[[Read], Awaitable[Any]] = self._on_lease
+        if getattr(type(self._connector), "new_batch", _NO_BATCHES) is not _NO_BATCHES:
+            self._run = Sharing(self._state, self, self._connector.new_batch).run
 
     def now(self) -> float:
         return self._state.clock.now()
@@ -27,13 +33,23 @@ class Reads:
         if read.deadline is None:
             self._engine.require_open()
             read.deadline = after(self.now(), self._state.config.acquire_timeout)
-        return self._on_lease(read)
+        return self._run(read)
+
+    def new_lease(self, read: Read) -> Lease[Any]:
+        return Lease.new(self._engine.lender, read.time_left(self.now()), None, read.caller)
 
     async def _on_lease(self, read: Read) -> Any:
-        timeout = read.time_left(self.now())
-        lease: Lease[Any] = Lease.new(self._engine.lender, timeout, None, read.caller)
+        lease = self.new_lease(read)
         await lease.__aenter__()
+        return await self.run_on(lease, read)
+
+    async def run_on(
+        self, lease: Lease[Any], read: Read, operation: Callable[[], Awaitable[Any]] | None = None
+    ) -> Any:
+        """Run `read`, or `operation` in its place, and end the lease."""
         try:
+            if operation is not None:
+                return await lease.track(operation())
             return await lease.call(
                 self._connector.read, read.method, read.sql, read.args, read.settings
             )

@@ -245,9 +245,9 @@ class _SharedLease:
             return
         if self._timer is not None:
             self._timer.cancel()
-        answered, total_cost = 0, 0.0
+        answers, answered, total_cost = self.batch.answers(), 0, 0.0
         try:
-            for (answer, profile, _), (rows, cost, size) in zip(members, self.batch.answers()):
+            for (answer, profile, _), (rows, cost, size) in zip(members, answers, strict=False):
                 answered += 1
                 total_cost += cost
                 profile.note_run(cost, size)

@@ -173,6 +173,7 @@ class _SharingConnector(AsyncpgConnector):
     flush = Connector.flush
     host_count = Connector.host_count
     needs_ping = Connector.needs_ping
+    new_batch = SqlConnector.new_batch
     ping = Connector.ping
     set_baseline = Connector.set_baseline
 

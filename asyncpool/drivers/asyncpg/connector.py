@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import asyncpg
 
+from asyncpool.base.batch import ReadBatch
 from asyncpool.base.config import Config
 from asyncpool.base.connector import Fault
 from asyncpool.base.errors import ConfigError, PoolError
@@ -20,12 +22,15 @@ from asyncpool.drivers.asyncpg import messages, private
 from asyncpool.drivers.asyncpg.connect import ConnectionFactory
 from asyncpool.drivers.asyncpg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.asyncpg.private import Connection
+from asyncpool.drivers.asyncpg.read_batch import AsyncpgReadBatch, can_batch
 from asyncpool.drivers.asyncpg.session import Session
+from asyncpool.drivers.asyncpg.transcoder import Transcoder
 from asyncpool.drivers.postgres.connector import PostgresConnector
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Effects, Plans
 from asyncpool.drivers.sockets import has_hung_up, has_input
 
 _logger = logging.getLogger("asyncpool")
+_SPARE_TRANSCODERS = 512
 
 
 class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", Session]):
@@ -42,6 +47,7 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
         self.set_url(url, connect=connect)
         self._last_arguments: Mapping[str, Any] = {}
         self._effects = Effects()
+        self._transcoders: deque[Transcoder] = deque(maxlen=_SPARE_TRANSCODERS)
         self._logged_reasons: set[str] = set()
 
     def set_url(self, url: object, *, connect: Callable[..., Awaitable[Any]] | None = None) -> None:
@@ -259,6 +265,9 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
     ) -> Awaitable[Any]:
         """Call one of the methods of `PrivateStatements`. `testing.rollback` steps in here."""
         return operation(conn, *args)
+
+    def new_batch(self, conn: Connection) -> ReadBatch | None:
+        return AsyncpgReadBatch(conn, self._transcoders) if can_batch(conn) else None
 
     async def execute(self, conn: Connection, sql: str, args: Sequence[Any]) -> str:
         return await conn.execute(sql, *args)

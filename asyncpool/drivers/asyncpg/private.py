@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
 import asyncpg
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
         _transport: asyncio.Transport
         _loop: asyncio.AbstractEventLoop
         _config: Any
+        _addr: Any
+        _params: Any
         _stmt_exclusive_section: Any
         _aborted: bool
         _top_xact: object
@@ -59,7 +62,9 @@ _NAMES = {
         _source_traceback _listeners _log_listeners _termination_listeners _query_loggers
         _check_open _maybe_gc_stmt _cleanup_stmts _cancel_current_command _get_statement _execute
         _executemany _do_execute _copy_in _copy_out _unwrap _drop_global_statement_cache
-        _drop_global_type_cache _stmt_exclusive_section _Connection__execute _introspect_types""",
+        _drop_global_type_cache _stmt_exclusive_section _Connection__execute _introspect_types
+        _addr _params""",
+    protocol: "NO_TIMEOUT",
     protocol.Protocol: "_wait_for_cancellation _on_waiter_completed",
     protocol.PreparedStatementState: "_get_parameters _get_attributes _init_types",
 }
@@ -78,6 +83,8 @@ check_names()
 
 #: A real base class is the only thing that satisfies isinstance(conn, asyncpg.Connection).
 ConnectionProxy: Any = asyncpg.connection._ConnectionProxy
+NO_TIMEOUT: Any = protocol.NO_TIMEOUT
+_FETCHES = ("fetch", "fetchrow", "fetchval")
 
 #: For notifications by channel, and then for the log, termination and queries.
 Listeners = tuple[dict[str, set[object]], set[object], set[object], set[object]]
@@ -273,6 +280,80 @@ def plain_execute(conn: Connection) -> object:
     return _Base._execute
 
 
+def can_bypass_layers(conn: Connection) -> bool:
+    """Whether nothing would miss a read that goes through `fetch_through` and a spare protocol."""
+    return (
+        _Base._execute is conn.session.plain_execute
+        and "bind_execute" not in vars(protocol.Protocol)  # where ddtrace puts its wrapper
+        and not _overrides_fetches(cast(Any, type(conn)))
+    )
+
+
+@functools.cache
+def _overrides_fetches(kind: type) -> bool:
+    own = (base for base in kind.__mro__ if base is not asyncpg.Connection)
+    return any(name in vars(base) for base in own for name in _FETCHES)
+
+
+def are_fetches_traced() -> bool:
+    """Whether a library, such as OpenTelemetry's, has wrapped the `fetch` family."""
+    methods, home = vars(asyncpg.Connection), vars(asyncpg.connection)
+    for name in _FETCHES:
+        if type(methods[name]) is not FunctionType or methods[name].__globals__ is not home:
+            return True
+    return False
+
+
+class _StandIn:
+    """A connection with another `_execute`."""
+
+    def __init__(self, conn: Connection, execute: Callable[..., Awaitable[Any]]) -> None:
+        self._conn, self._execute = conn, execute
+
+    def _check_open(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._conn, name)
+
+
+def fetch_through(
+    conn: Connection,
+    method: str,
+    execute: Callable[..., Awaitable[Any]],
+    sql: str,
+    args: Sequence[Any],
+) -> Awaitable[object]:
+    """Call a `fetch` method with its wrappers, and have `execute` run the statement."""
+    bound = vars(asyncpg.Connection)[method].__get__(_StandIn(conn, execute), asyncpg.Connection)
+    return cast("Awaitable[object]", bound(sql, *args))
+
+
+def log_query(
+    conn: Connection,
+    loggers: Iterable[Any],
+    sql: str,
+    args: Sequence[Any],
+    elapsed: float,
+    error: BaseException | None,
+) -> None:
+    timeout = conn._config.command_timeout
+    record = asyncpg.connection.LoggedQuery(
+        sql, args, timeout, elapsed, error, conn._addr, conn._params
+    )
+    for logger in loggers:
+        if logger.is_async:
+            conn._loop.create_task(logger.cb(record))
+        else:
+            conn._loop.call_soon(logger.cb, record)
+
+
+def spare_protocol(loop: Any) -> Any:
+    """A protocol object that belongs to no connection, and has yet to log in."""
+    login: Any = SimpleNamespace(user="", password=None, database="", server_settings=None)
+    return protocol.Protocol("", loop.create_future(), login, asyncpg.Record, loop)
+
+
 def parts(conn: Connection) -> tuple[DriverProtocol, asyncio.Transport]:
     assert conn._protocol is not None
     return conn._protocol, conn._transport
@@ -287,6 +368,10 @@ def replace_cache(conn: Connection, kind: Callable[..., StatementCache]) -> Stat
 
 def parameter_types(statement: Statement) -> Sequence[Type]:
     return statement._get_parameters()
+
+
+def has_columns(statement: Statement) -> bool:
+    return bool(statement._get_attributes())
 
 
 def close_if_unused(conn: Connection, statement: Statement) -> None:

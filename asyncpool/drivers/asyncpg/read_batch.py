@@ -60,7 +60,7 @@ class AsyncpgReadBatch:
 
     __slots__ = (
         *("size", "is_observed", "_session", "_spares", "_loggers", "_found", "_messages"),
-        *("_reads", "_reply"),
+        *("_reads", "_reply", "_sql"),
     )
 
     def __init__(self, conn: private.Connection, spares: deque[Transcoder]) -> None:
@@ -96,6 +96,7 @@ class AsyncpgReadBatch:
         size = len(ahead) + len(request)
         self._reads.append((transcoder, len(texts), size))
         self.size += size
+        self._sql = sql
         return True
 
     def _find(self, sql: str, settings: Mapping[str, str]) -> Cached | None:
@@ -138,6 +139,7 @@ class AsyncpgReadBatch:
         except asyncpg.PostgresError as error:
             session.statements.has_batch_statements = False  # a function may have dropped them
             if error.sqlstate in _FINAL_ERRORS or session.conn.is_closed():
+                vars(error)["query"] = self._sql
                 raise
             return False
         finally:
