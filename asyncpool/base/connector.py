@@ -227,9 +227,15 @@ class SqlConnector(Connector[Conn]):
         args: Sequence[Any],
         settings: Mapping[str, Any] | None,
     ) -> Any:
-        """Run a reader's statement so that it cannot write. The pool rolls back afterwards."""
+        """Do as `method` does, but with the server refusing writes, and `settings` in force.
+
+        Nothing that the statement did may outlast the lease, whatever the pool's `reset` is.
+        """
         await self.begin(conn, True, None, settings)
-        return await getattr(self, method)(conn, sql, args)
+        result = await getattr(self, method)(conn, sql, args)
+        if self.in_transaction(conn):
+            await self.rollback(conn)
+        return result
 
     def new_batch(self, conn: Conn) -> ReadBatch | None:
         """Start a batch of reads on a connection that has just been lent, if it can take one."""

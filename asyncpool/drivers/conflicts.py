@@ -6,6 +6,10 @@ _SQLSTATES = ("40001", "40P01")
 _MYSQL_CODES = (1213, 1020, 3101)
 _SQLITE_BUSY_SNAPSHOT = 517
 _LONGEST_CHAIN = 8
+# Where a standby raises a conflict with recovery. Its message may be in another language.
+_RECOVERY_FUNCTIONS = (
+    *("ProcessInterrupts", "ProcessRecoveryConflictInterrupt", "CheckRecoveryConflictDeadlock"),
+)
 
 
 def is_conflict(error: BaseException | None) -> bool:
@@ -27,3 +31,12 @@ def is_conflict(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
+
+
+def is_recovery_conflict(error: BaseException) -> bool:
+    """Tell whether a PostgreSQL standby cancelled a statement to go on replaying."""
+    if getattr(error, "sqlstate", None) not in _SQLSTATES:
+        return False
+    diagnosis = getattr(error, "diag", None)  # psycopg's
+    function = getattr(error, "server_source_function", diagnosis and diagnosis.source_function)
+    return function in _RECOVERY_FUNCTIONS or "conflict with recovery" in str(error)

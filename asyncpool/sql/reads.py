@@ -9,6 +9,7 @@ from asyncpool.base.clock import after
 from asyncpool.base.connector import SqlConnector
 from asyncpool.core.engine import Engine
 from asyncpool.core.lease import Lease
+from asyncpool.drivers.conflicts import is_recovery_conflict
 from asyncpool.sql.reader import Read, ReadLost
 from asyncpool.sql.sharing import Sharing
 
@@ -36,7 +37,8 @@ class Reads:
         return self._run(read)
 
     def new_lease(self, read: Read) -> Lease[Any]:
-        return Lease.new(self._engine.lender, read.time_left(self.now()), None, read.caller)
+        kind = Lease if self._state.config.setup is None else _LeaseWithSetup
+        return kind.new(self._engine.lender, read.time_left(self.now()), None, read.caller)
 
     async def _on_lease(self, read: Read) -> Any:
         lease = self.new_lease(read)
@@ -53,9 +55,24 @@ class Reads:
             return await lease.call(
                 self._connector.read, read.method, read.sql, read.args, read.settings
             )
-        except Exception as error:
-            if lease.is_broken:
+        except BaseException as error:
+            await lease.__aexit__(type(error), error, None)  # which waits for the rollback
+            if isinstance(error, Exception) and (lease.is_broken or is_recovery_conflict(error)):
                 raise ReadLost(error) from None
             raise
         finally:
             lease.end()
+
+
+class _LeaseWithSetup(Lease[Any]):
+    """The `setup` hook may be the first to find that the connection has died."""
+
+    __slots__ = ()
+
+    async def __aenter__(self) -> Any:
+        try:
+            return await super().__aenter__()
+        except Exception as error:
+            if self.is_broken:
+                raise ReadLost(error) from None
+            raise

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
 import asyncpg
 
 from asyncpool import Config, Connector, Fault, Pool, PoolError, SqlConnector
+from asyncpool.base.connector import FetchMethod
 from asyncpool.base.handle import Dependent, Proxies
 from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg import AsyncpgConnector
@@ -25,6 +26,7 @@ _CONTROL = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _COMMENT = re.compile(r"--[^\n]*|/\*.*?\*/", re.DOTALL)
+_ends_transaction = re.compile(r"[\s;]*(commit|end|rollback|abort)\b", re.IGNORECASE).match
 
 
 @asynccontextmanager
@@ -237,6 +239,21 @@ class _SharingConnector(AsyncpgConnector):
 
     async def rollback_transaction(self, conn: Any) -> None:
         await _Transaction(conn).rollback()
+
+    async def read(
+        self,
+        conn: Any,
+        method: FetchMethod,
+        sql: str,
+        args: Sequence[Any],
+        settings: Mapping[str, Any] | None,
+    ) -> Any:
+        if _ends_transaction(_COMMENT.sub(" ", sql)):  # it would end the test's, not the read's
+            return [] if method == "fetch" else None
+        await self.begin(conn, True, None, settings)
+        result = await getattr(conn, method)(sql, *args)
+        await self.rollback_transaction(conn)
+        return result
 
     async def run(self, conn: Any, operation: Callable[..., Awaitable[Any]], *args: Any) -> Any:
         return await conn._run(operation, self._shared.conn, *args)

@@ -65,7 +65,7 @@ def is_encoding_error(error: asyncpg.PostgresError) -> bool:
     return isinstance(error, asyncpg.DataError) and error.severity is None
 
 
-def _is_outdated(error: asyncpg.PostgresError) -> bool:
+def is_outdated(error: asyncpg.PostgresError) -> bool:
     """Whether the server has refused a cached statement, before it ran, as the schema changed."""
     if error.context is not None and not error.context.startswith("unnamed portal"):
         return False  # it is a function's error
@@ -166,7 +166,7 @@ class StatementCache:
                 return True
             self.remove(key)
             return used is not None
-        if not _is_outdated(error):
+        if not is_outdated(error):
             if used is not None and error.sqlstate.startswith(("08P", "22", "42", "XX")):
                 self.remove(key)  # an argument may have been sent as the wrong type
             return False

@@ -15,10 +15,10 @@ import asyncpg
 
 from asyncpool.base.batch import ReadBatch
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault
+from asyncpool.base.connector import Fault, FetchMethod
 from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.drivers import postgres
-from asyncpool.drivers.asyncpg import messages, private
+from asyncpool.drivers.asyncpg import messages, private, reads
 from asyncpool.drivers.asyncpg.connect import ConnectionFactory
 from asyncpool.drivers.asyncpg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.asyncpg.private import Connection
@@ -147,6 +147,7 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
 
     async def rollback(self, conn: Connection) -> None:
         session = conn.session
+        rollback = session.take_rollback()
         session.restore_listeners()
         await session.wait_for_cancel()
         is_open = conn.is_in_transaction()
@@ -154,7 +155,7 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
         if is_open:
             if session.plans is not None:
                 session.plans.note(Effect.END, "")
-            await session.run("ROLLBACK")
+            await session.run(rollback)
         elif not session.pipeline.is_idle:
             await session.catch_up()  # ends what an unfinished prepare began
 
@@ -206,28 +207,22 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
     ) -> None:
         session = conn.session
         texts = postgres.setting_texts(settings) if settings else {}
-        sql, values = postgres.local_settings(texts) if texts else ("", [])
         # asyncpg must hear of another encoding before it encodes the first statement's arguments.
         if not session.can_defer_begin() or "client_encoding" in texts:
             await conn.transaction(
                 isolation=isolation, readonly=readonly, deferrable=deferrable
             ).start()
             if texts:
-                if _enter_scope(session, texts):
+                if session.enter_scope(texts):
                     await session.run(DISCARD_PLANS)
-                await private.execute_unchecked(conn, sql, values)
+                await private.execute_unchecked(conn, *postgres.local_settings(texts))
             return
         opening = []
         if readonly or isolation or deferrable:
             # Apart from BEGIN, so that a refusal leaves an aborted transaction, not autocommit.
             modes = postgres.transaction_modes(readonly, isolation, deferrable)
             opening.append(messages.statement(f"SET TRANSACTION {modes}"))
-        if texts:
-            encoding = session.server.get_text_codec().name
-            opening.append(messages.statement(sql, [value.encode(encoding) for value in values]))
-            if _enter_scope(session, texts):
-                opening.append(messages.statement(DISCARD_PLANS))
-        session.defer_begin(isolation, opening)
+        session.defer_begin(isolation, opening + session.settings_messages(texts))
 
     async def commit(self, conn: Connection) -> None:
         try:
@@ -284,15 +279,16 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
     async def fetchval(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
         return await conn.fetchval(sql, *args)
 
-
-def _enter_scope(session: Session, settings: Mapping[str, str]) -> bool:
-    """Take note of a transaction's settings, and say whether the plans must be discarded."""
-    if session.plans is None:
-        return False
-    before, discards = session.plans.scope, session.plans.begin(settings)
-    if session.plans.scope is not before:
-        session.statements.enter(session.plans.scope)
-    return discards
+    async def read(
+        self,
+        conn: Connection,
+        method: FetchMethod,
+        sql: str,
+        args: Sequence[Any],
+        settings: Mapping[str, Any] | None,
+    ) -> Any:
+        texts = postgres.setting_texts(settings) if settings else {}
+        return await reads.read(conn.session, self.config, getattr(conn, method), sql, args, texts)
 
 
 def _forget_transaction(conn: Connection) -> None:

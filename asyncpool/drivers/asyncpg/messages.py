@@ -106,6 +106,11 @@ def rows(reply: bytes, encoding: str) -> list[list[str | None]]:
     return found
 
 
+def ends_with_execute(request: bytes | memoryview) -> bool:
+    """Whether it ends with an Execute, which has four bytes for a limit on rows, and a Sync."""
+    return request[-15:-9] == _EXECUTE[:6] and request[-5:] == SYNC
+
+
 def is_one_error(data: bytes) -> bool:
     """Its first byte is not enough to go by: a read may start anywhere in a row."""
     return data.startswith(b"E") and int.from_bytes(data[1:5]) == len(data) - 1

@@ -65,6 +65,9 @@ class Pipeline(asyncio.BufferedProtocol):
         self.on_data: Callable[[bytes], object] | None = None
         #: Messages to count as the start of asyncpg's next request.
         self.ahead = b""
+        #: Statements that give no rows, to run behind the next one that asyncpg executes. They go
+        #: ahead of its Sync, so an error skips them, and asyncpg takes their replies for its own.
+        self.ending = b""
         self.reset: messages.Reset
 
         # Waiting to go out with the next write, as one item for each statement.
@@ -191,6 +194,8 @@ class Pipeline(asyncio.BufferedProtocol):
         self._tail, self._needs_sync = b"", False
         if self.ahead:
             data, self.ahead = self.ahead + data, b""
+        elif self.ending and messages.ends_with_execute(data):
+            data, self.ending = b"".join((data[: -len(SYNC)], self.ending, SYNC)), b""
         if self.is_holding:
             self._behind.append(bytes(data))
         elif self._owed and self._behind:

@@ -213,7 +213,10 @@ class Connection(_Base):
         known, key = self.session.known_types, frozenset(oids)
         if known is not None and key in known:
             return known[key]
+        pipeline = self.session.pipeline
+        ending, pipeline.ending = pipeline.ending, b""  # it is for the statement that has the types
         found = await super()._introspect_types(key, timeout)
+        pipeline.ending = ending
         if known is not None and all(row["kind"] != b"c" for row in found[0]):
             known[key] = found  # only a composite type can be altered
         return found

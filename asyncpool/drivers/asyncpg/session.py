@@ -6,7 +6,7 @@ import asyncio
 import functools
 import logging
 import warnings
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextvars import Context
 from typing import Any
 
@@ -124,6 +124,26 @@ class Session(PostgresSession):
             self._deferred_isolation = isolation
         self.pipeline.defer_begin(statements)
         private.set_transaction(self.conn, self.deferred_transaction)
+
+    def enter_scope(self, settings: Mapping[str, str]) -> bool:
+        """Take note of a transaction's settings, and say whether the plans must be discarded."""
+        if self.plans is None:
+            return False
+        before, discards = self.plans.scope, self.plans.begin(settings)
+        if self.plans.scope is not before:
+            self.statements.enter(self.plans.scope)
+        return discards
+
+    def settings_messages(self, settings: Mapping[str, str]) -> list[bytes]:
+        """`enter_scope`, and the statements for `defer_begin` that apply the settings."""
+        if not settings:
+            return []
+        sql, values = postgres.local_settings(settings)
+        encoding = self.server.get_text_codec().name
+        statements = [messages.statement(sql, [value.encode(encoding) for value in values])]
+        if self.enter_scope(settings):
+            statements.append(messages.statement(DISCARD_PLANS))
+        return statements
 
     def try_rollback(self) -> bool:
         """Send a ROLLBACK now without awaiting it, or return False if it has to be awaited.

@@ -73,6 +73,10 @@ class Baseline:
         )
         return f"SELECT WHERE {' OR '.join(changed)}"
 
+    def locks_query(self) -> str:
+        """Gives a row if the advisory locks are no longer just those that `init` took."""
+        return f"SELECT WHERE {_fingerprint(_UNLOCK)} <> {literal(self.init_objects[_UNLOCK])}"
+
     def prepared_drift_query(self, cached: Collection[str]) -> str:
         """Gives a row if a statement was prepared in SQL, or one that is needed has gone."""
         needed = [*cached, *self.prepared]

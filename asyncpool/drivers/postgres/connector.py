@@ -13,6 +13,7 @@ from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.failover import Demoted, Failover
 from asyncpool.drivers.postgres import locks, poolers
 from asyncpool.drivers.postgres.baseline import Baseline, survey
+from asyncpool.drivers.postgres.reads import CANNOT_UNDO
 from asyncpool.drivers.postgres.session import PoolerMode, PostgresSession
 from asyncpool.drivers.postgres.settings import check_options, setting_texts, settings_statement
 from asyncpool.drivers.postgres.transactions import READ_ONLY_TRANSACTION
@@ -218,9 +219,11 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
     def classify(self, conn: Conn, error: BaseException) -> Fault:
         if isinstance(error, Demoted):
             return Fault.FAILOVER
-        if getattr(error, "sqlstate", None) != READ_ONLY_TRANSACTION:
+        sqlstate, session = getattr(error, "sqlstate", None), self._session(conn)
+        if sqlstate == CANNOT_UNDO:
+            return Fault.INTERRUPTED
+        if sqlstate != READ_ONLY_TRANSACTION or session.read_ending:
             return Fault.NONE
-        session = self._session(conn)
         if _reported_read_only(session) is not False and session.write_access.note_refused_write():
             return Fault.SUSPECT  # the borrower may have asked for this, and the pings will tell
         return Fault.NONE

@@ -251,6 +251,13 @@ class Plans:
         # An unchanged scope stays the very same object, which is quick to see.
         return self.scope if tuple(scope) == self.scope else tuple(scope), is_tuned
 
+    def roll_back_to(self, scope: Scope) -> None:
+        """Say that a transaction which began in `scope`, known for sure, has been rolled back."""
+        self.note(_END, "")
+        is_changed = self._was_set or self._is_stale or self.always_checks
+        if not is_changed and (scope is self.scope or not _plans_differ(scope, self.scope)):
+            self.scope, self._is_unsure = scope, False
+
     def end_lease(self) -> None:
         """Stop doubting a session in which nothing is known to have changed.
 

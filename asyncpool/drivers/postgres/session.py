@@ -29,6 +29,8 @@ class PostgresSession(ABC):
     write_access: WriteAccess
     #: The driver sets this after the baseline, if the session is our own.
     plans: Plans | None = None
+    #: What is still to be sent after a reader's statement, starting with ROLLBACK.
+    read_ending: Sequence[str] = ()
 
     @property
     @abstractmethod
@@ -59,6 +61,11 @@ class PostgresSession(ABC):
     def is_own_postgres_session(self) -> bool:
         """Whether the baseline's SQL applies: the server is PostgreSQL, and the session is ours."""
         return self.other_server is None and self.pooler != "transaction"
+
+    def take_rollback(self) -> str:
+        """The SQL that ends the lease's transaction."""
+        ending, self.read_ending = self.read_ending, ()
+        return "; ".join(ending) or "ROLLBACK"
 
     async def backend_pid(self) -> int:
         [(pid,)] = await self.fetch("SELECT pg_catalog.pg_backend_pid()")

@@ -16,9 +16,10 @@ _PGBOUNCER_SETTINGS = ("application_name", "datestyle", "timezone", "standard_co
 _NOT_ONE_VALUE = (bytes, list, tuple, set, dict)
 
 
-def settings_statement(settings: Mapping[str, Any]) -> str:
-    """Applies the pool's `settings` to a new session."""
-    return f"SELECT {', '.join(set_config_calls(in_settable_order(setting_texts(settings))))}"
+def settings_statement(settings: Mapping[str, Any], *, is_local: bool = False) -> str:
+    """Applies `settings` to the session, or until the transaction ends."""
+    calls = set_config_calls(in_settable_order(setting_texts(settings)), is_local=is_local)
+    return f"SELECT {', '.join(calls)}"
 
 
 def local_settings(settings: Mapping[str, Any], placeholder: str = "${}") -> tuple[str, list[str]]:
@@ -67,9 +68,9 @@ def check_options(config: Config) -> None:
             )
 
 
-def set_config_calls(settings: Mapping[str, str]) -> list[str]:
+def set_config_calls(settings: Mapping[str, str], *, is_local: bool = False) -> list[str]:
     return [
-        f"pg_catalog.set_config({literal(name)}, {literal(value)}, false)"
+        f"pg_catalog.set_config({literal(name)}, {literal(value)}, {str(is_local).lower()})"
         for name, value in settings.items()
     ]
 

@@ -12,12 +12,12 @@ import psycopg
 from psycopg.rows import AsyncRowFactory, TupleRow, tuple_row
 
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault
+from asyncpool.base.connector import Fault, FetchMethod
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers import postgres
 from asyncpool.drivers.postgres.connector import PostgresConnector
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Effects, Plans
-from asyncpool.drivers.psycopg import private
+from asyncpool.drivers.psycopg import private, reads
 from asyncpool.drivers.psycopg.connect import ConnectionFactory
 from asyncpool.drivers.psycopg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.psycopg.session import PooledConnection, Session
@@ -163,28 +163,29 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
             return status == ABORTED and session.may_have_written
         if session.statements.has_work:
             return True
-        results = await self._roll_back(session, after=f"{session.writes_query}; ")
+        results = await self._roll_back(session, f"{session.writes_query}; ROLLBACK")
         return bool(results[0].ntuples)
 
     async def rollback(self, conn: Connection) -> None:
         session = self._session(conn)
+        rollback = session.take_rollback()
         if session.is_reset and not session.is_altered:  # by `has_uncommitted_writes`
             return
         if session.is_busy:
             await session.end_operations()
         session.waiter.raise_if_closed()
         if conn.pgconn.transaction_status != IDLE:
-            await self._roll_back(session)
+            await self._roll_back(session, rollback)
         else:
             self._end_lease(session)
 
-    async def _roll_back(self, session: Session, after: str = "") -> list[psycopg.pq.abc.PGresult]:
+    async def _roll_back(self, session: Session, sql: str) -> list[psycopg.pq.abc.PGresult]:
         """The reset goes in the same message, which is sent even if the loop then stops."""
         self._end_lease(session)
         if self._resets_session(session):
-            return await session.reset(f"{after}ROLLBACK; ")
+            return await session.reset(f"{sql}; ")
         session.statements.note(Effect.END)
-        return await session.run(f"{after}ROLLBACK")
+        return await session.run(sql)
 
     def should_replace(self, conn: Connection) -> bool:
         plans = self._session(conn).statements.plans
@@ -278,8 +279,7 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         # BEGIN and COMMIT would be two round trips for nothing, unless BEGIN carries a mode.
         private.set_autocommit(conn, was_autocommit or private.begin_statement(conn) == "BEGIN")
         try:
-            by_name = len(args) == 1 and isinstance(args[0], Mapping)
-            await cursor.execute(sql, args[0] if by_name else args or None)
+            await cursor.execute(sql, _parameters(args))
         finally:
             private.set_autocommit(conn, was_autocommit)
         if conn.pgconn.transaction_status != IDLE:
@@ -295,14 +295,39 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         await conn.commit()
 
     async def fetch(self, conn: Connection, sql: str, args: Sequence[Any]) -> list[Any]:
-        cursor = await self._statement(conn, sql, args)
-        return [] if cursor.rownumber is None else await cursor.fetchall()
+        rows: list[Any] = await _result(await self._statement(conn, sql, args), "fetch")
+        return rows
 
     async def fetchrow(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
-        cursor = await self._statement(conn, sql, args)
-        return None if cursor.rownumber is None else await cursor.fetchone()
+        return await _result(await self._statement(conn, sql, args), "fetchrow")
 
     async def fetchval(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
-        cursor = await self._statement(conn, sql, args, tuple_row)
-        row = None if cursor.rownumber is None else await cursor.fetchone()
-        return row[0] if row else None
+        return await _result(await self._statement(conn, sql, args, tuple_row), "fetchval")
+
+    async def read(
+        self,
+        conn: Connection,
+        method: FetchMethod,
+        sql: str,
+        args: Sequence[Any],
+        settings: Mapping[str, Any] | None,
+    ) -> Any:
+        texts = postgres.setting_texts(settings) if settings else {}
+        cursor = conn.cursor(row_factory=tuple_row if method == "fetchval" else conn.row_factory)
+        await reads.read(self._session(conn), self.config, cursor, sql, _parameters(args), texts)
+        return await _result(cursor, method)
+
+
+def _parameters(args: Sequence[Any]) -> Any:
+    return args[0] if len(args) == 1 and isinstance(args[0], Mapping) else args or None
+
+
+async def _result(cursor: psycopg.AsyncCursor[Any], method: FetchMethod) -> Any:
+    if cursor.rownumber is None:
+        return [] if method == "fetch" else None
+    if method == "fetch":
+        return await cursor.fetchall()
+    row = await cursor.fetchone()
+    if method == "fetchrow":
+        return row
+    return row[0] if row else None
