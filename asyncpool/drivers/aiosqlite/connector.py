@@ -14,9 +14,9 @@ from typing import Any, Self
 from aiosqlite import Connection
 
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault, SqlConnector, WriteLockNeeded
+from asyncpool.base.connector import Fault, FetchMethod, SqlConnector, WriteLockNeeded
 from asyncpool.base.errors import ConfigError, PoolError
-from asyncpool.drivers.aiosqlite import pragmas, scripts, shortcuts
+from asyncpool.drivers.aiosqlite import pragmas, reads, scripts, shortcuts
 from asyncpool.drivers.aiosqlite.connect import check_arguments, connect, parse_argument
 from asyncpool.drivers.aiosqlite.connection import runner_of
 from asyncpool.drivers.aiosqlite.control import error_code
@@ -140,6 +140,8 @@ class AiosqliteConnector(SqlConnector[Connection]):
             return False
         if statements.file.has_changed_lately():  # a connection in steady use is never pinged
             return False
+        if runner.session.was_changed_by_read:
+            return False
         runner.began_in, runner.lock_timeout = None, 0
         statements.is_managed = runner.session.stays_read_only = False
         if not whole_session:
@@ -149,7 +151,10 @@ class AiosqliteConnector(SqlConnector[Connection]):
 
     async def rollback(self, conn: Connection) -> None:
         await self.has_uncommitted_writes(conn)
-        runner_of(conn).statements.file.check()
+        runner = runner_of(conn)
+        runner.statements.file.check()
+        if runner.session.was_changed_by_read:
+            await runner.worker.call(runner.session.restore)
 
     async def reset(self, conn: Connection) -> None:
         if not self.try_reset(conn, True):
@@ -217,6 +222,21 @@ class AiosqliteConnector(SqlConnector[Connection]):
     async def fetchval(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
         return await self._fetch(conn, sql, args, _first_value)
 
+    async def read(
+        self,
+        conn: Connection,
+        method: FetchMethod,
+        sql: str,
+        args: Sequence[Any],
+        settings: Mapping[str, Any] | None,
+    ) -> Any:
+        runner, parameters = runner_of(conn), shortcuts.parameters_of(args)
+        await runner.commit()  # what the setup hook began
+        if settings:
+            await self.begin(conn, True, None, settings)
+        runner.session.stays_read_only = True
+        return await runner.run(reads.read, runner.statements, sql, parameters, _TAKES[method])
+
     def _fetch(
         self, conn: Connection, sql: str, args: Sequence[Any], take: Callable[[Any], Any]
     ) -> Awaitable[Any]:
@@ -278,12 +298,15 @@ def _first_value(cursor: sqlite3.Cursor) -> Any:
     return None if row is None else row[0]
 
 
+_TAKES: dict[str, Callable[[sqlite3.Cursor], Any]] = {
+    "fetch": sqlite3.Cursor.fetchall,
+    "fetchrow": sqlite3.Cursor.fetchone,
+    "fetchval": _first_value,
+}
 _GROUP_COMMIT = GroupCommit(
     {
         AiosqliteConnector.execute: None,
-        AiosqliteConnector.fetch: sqlite3.Cursor.fetchall,
-        AiosqliteConnector.fetchrow: sqlite3.Cursor.fetchone,
-        AiosqliteConnector.fetchval: _first_value,
+        **{getattr(AiosqliteConnector, method): take for method, take in _TAKES.items()},
     },
     AiosqliteConnector.executemany,
 )

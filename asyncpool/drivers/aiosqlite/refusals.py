@@ -30,3 +30,7 @@ def old_counter(name: str) -> Refusal:
         f"{name}() cannot tell of a write from another call to the pool. Use RETURNING, or call "
         "it inside the pool.transaction() that writes"
     )
+
+
+def lasting_change(what: str) -> Refusal:
+    return Refusal(f"a reader cannot run {what}, which may write to a file or cannot be undone")

@@ -10,7 +10,13 @@ from typing import Any
 from asyncpool.drivers.aiosqlite import callbacks, pragmas
 from asyncpool.drivers.aiosqlite.control import Control, quoted
 from asyncpool.drivers.aiosqlite.counters import Counters
-from asyncpool.drivers.aiosqlite.refusals import Refusal, ignored_pragma, old_counter, undone_pragma
+from asyncpool.drivers.aiosqlite.refusals import (
+    Refusal,
+    ignored_pragma,
+    lasting_change,
+    old_counter,
+    undone_pragma,
+)
 
 _SCHEMA_ACTIONS = frozenset(
     code
@@ -36,6 +42,8 @@ class Session:
         self.altered_schema = False
         self.wrote_private_table = False  # a temporary one, or one that the borrower attached
         self.stays_read_only = False
+        self.is_reading = False  # a reader's statement is running
+        self.was_changed_by_read = False  # so it is restored, whatever the pool's `reset` is
         self.is_lone_statement = False  # the connection is reset straight after it
         #: Why the authorizer has just denied a statement, which the caller must clear: an error
         #: for the borrower, or that the statement should be run again in another mode.
@@ -84,6 +92,8 @@ class Session:
         return sqlite3.SQLITE_OK
 
     def _allows(self, action: int, first: Any, second: Any, database: Any, source: Any) -> bool:
+        if self.is_reading and not self._allows_in_read(action, first, second, database):
+            return False
         if action == sqlite3.SQLITE_PRAGMA:
             return self._allows_pragma(first.lower(), second, database)
         if action == sqlite3.SQLITE_FUNCTION and second in _COUNTERS:
@@ -105,6 +115,23 @@ class Session:
                     self._cannot_undo("a change to the temporary tables, some of which init made")
             elif database is not None and database.lower() not in self._baseline_databases:
                 self.wrote_private_table = True
+        return True
+
+    def _allows_in_read(self, action: int, first: Any, second: Any, database: Any) -> bool:
+        if action == sqlite3.SQLITE_ATTACH:  # which VACUUM INTO also runs
+            if first not in ("", ":memory:"):
+                self.refusal = lasting_change("ATTACH or VACUUM INTO")
+                return False
+        elif action == sqlite3.SQLITE_PRAGMA:
+            name = first.lower()
+            if second is None or name in pragmas.STATELESS:
+                return True
+            if name not in pragmas.RESTORABLE or database not in (None, "main"):
+                self.refusal = lasting_change(f"PRAGMA {name} = {second}")
+                return False
+        elif action != sqlite3.SQLITE_DETACH:
+            return True
+        self.was_changed_by_read = True
         return True
 
     def _allows_pragma(self, name: str, value: str | None, database: str | None) -> bool:
@@ -231,6 +258,7 @@ class Session:
 
     def _mark_clean(self) -> None:
         self._is_dirty = self.wrote_private_table = self.counters.is_attached = False
+        self.was_changed_by_read = False
         self._irreversible, self._changed_pragmas, self._registered = None, set(), {}
         self._watch()
         self.try_restore()

@@ -27,6 +27,7 @@ from asyncpool.drivers.asyncpg.session import Session
 from asyncpool.drivers.asyncpg.transcoder import Transcoder
 from asyncpool.drivers.postgres.connector import PostgresConnector
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Effects, Plans
+from asyncpool.drivers.postgres.reads import read_ending
 from asyncpool.drivers.sockets import has_hung_up, has_input
 
 _logger = logging.getLogger("asyncpool")
@@ -152,7 +153,7 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
         await session.wait_for_cancel()
         is_open = conn.is_in_transaction()
         private.set_transaction(conn, None)
-        if is_open:
+        if is_open or rollback != "ROLLBACK":
             if session.plans is not None:
                 session.plans.note(Effect.END, "")
             await session.run(rollback)
@@ -262,7 +263,9 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
         return operation(conn, *args)
 
     def new_batch(self, conn: Connection) -> ReadBatch | None:
-        return AsyncpgReadBatch(conn, self._transcoders) if can_batch(conn) else None
+        if not can_batch(conn):
+            return None
+        return AsyncpgReadBatch(conn, self._transcoders, read_ending(conn.session, self.config))
 
     async def execute(self, conn: Connection, sql: str, args: Sequence[Any]) -> str:
         return await conn.execute(sql, *args)

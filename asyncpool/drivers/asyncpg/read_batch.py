@@ -60,10 +60,14 @@ class AsyncpgReadBatch:
 
     __slots__ = (
         *("size", "is_observed", "_session", "_spares", "_loggers", "_found", "_messages"),
-        *("_reads", "_reply", "_sql"),
+        *("_reads", "_reply", "_ending", "_sql"),
     )
 
-    def __init__(self, conn: private.Connection, spares: deque[Transcoder]) -> None:
+    def __init__(
+        self, conn: private.Connection, spares: deque[Transcoder], ending: Sequence[str]
+    ) -> None:
+        """`ending` is a read's: ROLLBACK, and more if the pool has no session reset."""
+        self._ending = ending
         self._session = conn.session
         self._spares = spares
         # A copy, as the connection may have another borrower by the time that a read is logged.
@@ -131,7 +135,9 @@ class AsyncpgReadBatch:
                 on_reply(len(reply))
 
         start = _BEGIN if session.statements.has_batch_statements else _PREPARE + _BEGIN
-        pipeline.ahead = b"".join([start, *self._messages[:-1], _END])
+        undo = map(messages.statement, self._ending[1:])
+        pipeline.ahead = b"".join([start, *self._messages[:-1], _END, *undo])
+        session.read_ending = self._ending
         pipeline.on_data = receive
         self._messages.clear()
         try:
@@ -144,7 +150,7 @@ class AsyncpgReadBatch:
             return False
         finally:
             pipeline.ahead, pipeline.on_data = b"", None
-        session.statements.has_batch_statements = True
+        session.statements.has_batch_statements, session.read_ending = True, ()
         return True
 
     def has_input(self) -> bool:

@@ -174,7 +174,7 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         if session.is_busy:
             await session.end_operations()
         session.waiter.raise_if_closed()
-        if conn.pgconn.transaction_status != IDLE:
+        if conn.pgconn.transaction_status != IDLE or rollback != "ROLLBACK":
             await self._roll_back(session, rollback)
         else:
             self._end_lease(session)
