@@ -103,12 +103,12 @@ class StatementCache:
     """The least recently used statement goes first."""
 
     __slots__ = (
-        *("_scope", "_conn", "_entries", "_max_size", "_lifetime", "_is_bypassed"),
+        *("codecs", "_scope", "_conn", "_entries", "_max_size", "_lifetime", "_is_bypassed"),
         "has_batch_statements",
     )
 
     def __init__(self, conn: private.Connection, max_size: int, lifetime: float) -> None:
-        self._scope = ""
+        self.codecs = self._scope = ""
         self._entries: dict[tuple[Key, str], Cached] = {}
         self._max_size = max_size
         self._lifetime = lifetime or math.inf
@@ -118,7 +118,11 @@ class StatementCache:
         self.has_batch_statements = False
 
     def enter(self, scope: Scope) -> None:
-        self._scope = repr(scope)  # a string's hash is computed only once
+        self._scope = self.codecs + repr(scope)  # a string's hash is computed only once
+
+    def enter_codecs(self, name: str) -> None:
+        """Keep apart the statements that are bound to the codecs of this name."""
+        self.codecs, self._scope = name, name + self._scope.removeprefix(self.codecs)
 
     def find(self, key: Key) -> Cached | None:
         scoped = (key, self._scope)

@@ -41,6 +41,7 @@ _READY = b"Z\0\0\0\5"
 _IDLE, _FAILED = _READY + b"I", _READY + b"E"
 _LONGEST_ERROR = 1024
 _BEGIN, _ROLLBACK = statement("BEGIN"), statement("ROLLBACK")
+_BEGIN_SETUP, _COMMIT = statement("START TRANSACTION"), statement("COMMIT")
 
 
 @functools.lru_cache(maxsize=8)
@@ -71,11 +72,12 @@ class Pipeline(asyncio.BufferedProtocol):
         self.reset: messages.Reset
 
         # Waiting to go out with the next write, as one item for each statement.
-        self._due: Sequence[bytes] = ()  # a reset
+        self._due: Sequence[bytes] = ()  # a reset, then what `defer_setup` has added
         self.opening: Sequence[bytes] = ()  # a BEGIN, then statements that are the borrower's own
         #: Whether the server has yet to report the settings that a reset restores.
         self.is_unreported = False
-        self._needs_sync = False  # a ROLLBACK is the last thing that was sent
+        self._unsent = b""  # a ROLLBACK, which `_owed` counts already
+        self._needs_sync = False  # nothing has followed a ROLLBACK
         self._deferrals = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -133,6 +135,8 @@ class Pipeline(asyncio.BufferedProtocol):
         if not self._due:
             self._due = form
             self._deferrals += 1
+        elif _BEGIN_SETUP in self._due:
+            self._due = self.reset.discarding  # it does all that any other would have
         elif self._due is not self.reset.discarding and form is not self.reset.usual:
             self._due = form  # it does more than the one that is due
         self.is_unreported = True
@@ -143,12 +147,25 @@ class Pipeline(asyncio.BufferedProtocol):
         """Begin a transaction with `statements` ahead of the next write. It must be idle."""
         self.opening, self._tail = (_BEGIN, *statements), b""
 
+    def defer_setup(self, statements: Sequence[bytes]) -> None:
+        """Commit `statements` after any reset. As with that, nothing runs behind their failure."""
+        start = self._due[:-1] if _BEGIN_SETUP in self._due else (*self._due, _BEGIN_SETUP)
+        self._due = (*start, *statements, _COMMIT)
+
+    def defer_commit(self) -> bool:
+        """Make a setup of a transaction that is still to be sent, if there is one."""
+        if self._tail or not self.opening or self.opening[0] is not _BEGIN:
+            return False
+        self.defer_setup(self.opening[1:])
+        self.opening, self._tail = (), _IDLE
+        return True
+
     def defer_restart(self, opening: Sequence[bytes]) -> None:
         """Replace the failed transaction that `opening` began with a new one."""
         self.opening, self._tail = (_ROLLBACK, *opening), b""
 
-    def send_rollback(self) -> None:
-        """End the transaction now, and be idle at once. It must be ready."""
+    def defer_rollback(self) -> None:
+        """End the transaction, and be idle at once. It must be ready. `send_rollback` follows."""
         self.is_holding = True  # so that asyncpg's own ROLLBACK goes nowhere
         try:
             private.feign_rollback(self._protocol)
@@ -156,11 +173,16 @@ class Pipeline(asyncio.BufferedProtocol):
             self.is_holding, self._behind = False, []
         self._sent_reset = self._sent_opening = ()
         self._tail, self._owed, self._needs_sync = _IDLE, 1, True
-        if not self._transport.is_closing():
-            self._transport.write(_ROLLBACK)
+        self._unsent = _ROLLBACK
         self._deferrals += 1
         if self._timer is None:
             self._flush_later()
+
+    def send_rollback(self) -> None:
+        """Send the ROLLBACK alone, unless another write has taken it along."""
+        unsent, self._unsent = self._unsent, b""
+        if unsent and not self._transport.is_closing():
+            self._transport.write(unsent)
 
     def flush(self) -> None:
         """Send a reset that is due, alone, or the Sync that a ROLLBACK lacks."""
@@ -270,8 +292,8 @@ class Pipeline(asyncio.BufferedProtocol):
         self._session.on_connection_lost()
 
     def _send_prefix(self, follows: bytes, first: bytes = b"") -> None:
-        parts = [first, *self._sent_reset, *self._sent_opening, follows]
-        self._owed += len(parts) - 2
+        parts = [self._unsent + first, *self._sent_reset, *self._sent_opening, follows]
+        self._owed, self._unsent = self._owed + len(parts) - 2, b""
         self._transport.write(b"".join(parts))
 
     def _strip_prefix(self, data: bytes) -> bytes:
@@ -338,10 +360,12 @@ class Pipeline(asyncio.BufferedProtocol):
         self._session.clear_statement_cache()
         if reason:
             self._session.on_finding(reason)
-        again = list(self.reset.fresh if len(self._sent_reset) > 1 else ())  # not a ROLLBACK alone
+        sent = self._sent_reset
+        setup_at = sent.index(_BEGIN_SETUP) if _BEGIN_SETUP in sent else len(sent)
+        again = list(self.reset.fresh if setup_at > 1 else ())  # not for a ROLLBACK alone
         if reason.startswith(messages.RAN_PREPARE):
             again.insert(1, statement("DEALLOCATE ALL"))
-        self._sent_reset, self._owed = (_ROLLBACK, *again), 0
+        self._sent_reset, self._owed = (_ROLLBACK, *again, *sent[setup_at:]), 0
         if not self.is_holding:
             self._behind = self._unless_cancelled(self._behind)
         self._send_prefix(SYNC if self.is_holding else b"".join(self._behind), first=SYNC)

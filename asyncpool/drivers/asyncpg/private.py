@@ -50,6 +50,7 @@ if TYPE_CHECKING:
         def _executemany(self, *args: Any, **options: Any) -> Awaitable[Any]: ...
         def _do_execute(self, *args: Any, **options: Any) -> Awaitable[Any]: ...
         async def _introspect_types(self, oids: Iterable[int], timeout: float | None) -> Any: ...
+        async def _introspect_type(self, name: str, schema: str) -> Any: ...
         async def _copy_in(self, *args: Any) -> Any: ...
         async def _copy_out(self, *args: Any) -> Any: ...
 
@@ -63,7 +64,7 @@ _NAMES = {
         _check_open _maybe_gc_stmt _cleanup_stmts _cancel_current_command _get_statement _execute
         _executemany _do_execute _copy_in _copy_out _unwrap _drop_global_statement_cache
         _drop_global_type_cache _stmt_exclusive_section _Connection__execute _introspect_types
-        _addr _params""",
+        _introspect_type _addr _params""",
     protocol: "NO_TIMEOUT",
     protocol.Protocol: "_wait_for_cancellation _on_waiter_completed",
     protocol.PreparedStatementState: "_get_parameters _get_attributes _init_types",
@@ -88,6 +89,10 @@ _FETCHES = ("fetch", "fetchrow", "fetchval")
 
 #: For notifications by channel, and then for the log, termination and queries.
 Listeners = tuple[dict[str, set[object]], set[object], set[object], set[object]]
+
+
+#: As a codec is set for it: its OID, name and schema, the types that it is made of, and its kind.
+FoundType = tuple[int, str, str, list[Any], str]
 
 
 def _recording(method: str) -> Any:
@@ -403,6 +408,14 @@ async def columns(conn: Connection, statement: Statement) -> Sequence[asyncpg.At
         types, _ = await conn._introspect_types(forgotten, None)
         conn.session.server.register_data_types(types)
     return statement._get_attributes()
+
+
+async def find_type(conn: Connection, name: str, schema: str) -> FoundType:
+    found = await conn._introspect_type(name, schema)
+    if found["kind"] != b"c":
+        return found["oid"], name, schema, [], "scalar"
+    parts, _ = await conn._introspect_types([found["oid"]], None)
+    return found["oid"], name, schema, parts, "composite"
 
 
 def may_be_in_transaction(conn: Connection) -> bool:

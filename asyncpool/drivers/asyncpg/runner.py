@@ -12,7 +12,7 @@ import asyncpg
 from asyncpool.drivers.asyncpg.batch import cancellable
 from asyncpool.drivers.asyncpg.cache import Cached, is_encoding_error
 from asyncpool.drivers.postgres.plans import Effect
-from asyncpool.drivers.postgres.transactions import find_commit, work_query
+from asyncpool.drivers.postgres.transactions import find_commit, is_plain_query, work_query
 
 if TYPE_CHECKING:
     from asyncpool.drivers.asyncpg.session import Session
@@ -153,6 +153,12 @@ class Runner:
         if is_unaware or self._pipeline.is_holding or self._pipeline.opening:
             await self._session.catch_up(timeout)
         return await cancellable(send(), self._session.abort)
+
+    @property
+    def may_hold_locks(self) -> bool:
+        """Whether the open transaction shows any sign of being more than plain queries."""
+        texts = self._transaction_texts
+        return len(texts) >= _MOST_TEXTS or not all(map(is_plain_query, texts))
 
     async def may_have_work(self) -> bool:
         """Whether rolling back the open transaction may lose more than its reads."""

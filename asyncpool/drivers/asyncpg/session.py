@@ -145,11 +145,12 @@ class Session(PostgresSession):
             statements.append(messages.statement(DISCARD_PLANS))
         return statements
 
-    def try_rollback(self) -> bool:
+    def try_rollback(self, send: bool = True) -> bool:
         """Send a ROLLBACK now without awaiting it, or return False if it has to be awaited.
 
         The session is then idle, and all that follows on it runs after the rollback. Other
         sessions may still meet the transaction's locks until the message has reached the server.
+        Without `send`, the caller must call `pipeline.send_rollback` within a turn of the loop.
         """
         pipeline = self.pipeline
         if self.awaited_because or self.is_cancelling or not pipeline.is_ready:
@@ -158,7 +159,9 @@ class Session(PostgresSession):
         if not self.protocol.is_connected() or self.server.get_text_codec() is not self.encoding:
             return False
         if not pipeline.is_idle:
-            pipeline.send_rollback()
+            pipeline.defer_rollback()
+            if send:
+                pipeline.send_rollback()
         if self.plans is not None:
             self.plans.note(Effect.END, "")
         private.set_transaction(self.conn, None)
@@ -325,6 +328,7 @@ class Session(PostgresSession):
             if (schema, name) in self.baseline_codecs:
                 await self.baseline_codecs[schema, name]()
         self.codecs.clear()
+        self.statements.enter_codecs("")
 
 
 @functools.lru_cache(maxsize=8)

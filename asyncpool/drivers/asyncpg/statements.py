@@ -104,12 +104,12 @@ class PrivateStatements:
         names = self.codecs.keys() - _built_in(session.codecs).keys()
         try:
             for name in names:
-                _install(session.server, name, self.codecs[name])
+                install_codec(session.server, _found(name), self.codecs[name])
             yield
         finally:
             baseline = _built_in(session.baseline_codecs)
             for name in names:
-                _install(session.server, name, baseline.get(name, {}))
+                install_codec(session.server, _found(name), baseline.get(name, {}))
 
 
 def _restore_types(conn: Connection) -> None:
@@ -127,13 +127,17 @@ def _built_in(calls: Codecs) -> dict[str, Mapping[str, Any]]:
     }
 
 
-def _install(settings: Any, name: str, options: Mapping[str, Any]) -> None:
+def _found(name: str) -> private.FoundType:
+    return BUILTIN_TYPE_NAME_MAP[name], name, "pg_catalog", [], "scalar"
+
+
+def install_codec(settings: Any, found: private.FoundType, options: Mapping[str, Any]) -> None:
     """Repeat a codec call, less its last step, which is to empty the statement cache."""
-    subject = (BUILTIN_TYPE_NAME_MAP[name], name, "pg_catalog")
+    subject = found[:3]
     settings.remove_python_codec(*subject)
     if "encoder" in options:
         functions = (options["encoder"], options["decoder"])
-        settings.add_python_codec(*subject, [], "scalar", *functions, options.get("format", "text"))
+        settings.add_python_codec(*found, *functions, options.get("format", "text"))
     elif "codec_name" in options:
         alias = (options["codec_name"], options.get("format"))
         settings.set_builtin_type_codec(*subject, "scalar", *alias)

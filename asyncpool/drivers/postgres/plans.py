@@ -131,11 +131,13 @@ class Plans:
     __slots__ = (
         *("effects", "scope", "missed_query", "always_checks", "checks_left", "_baseline"),
         *("_query", "_is_unsure", "_was_set", "_is_stale", "_is_tuned", "_may_revert", "_tested"),
+        *("_tests_in", "_baseline_effects"),
     )
 
     def __init__(self, effects: Effects, baseline: Scope, missed_query: str) -> None:
-        self.effects = effects
+        self.effects = self._baseline_effects = effects
         self.scope = self._baseline = baseline
+        self._tests_in = baseline  # the scope in which `effects` are learned
         #: Gives a reason if the session has changed unseen. Then discard the plans, and set:
         self.missed_query = missed_query
         self.always_checks = False
@@ -200,8 +202,8 @@ class Plans:
                 return
             self._may_revert = _names_savepoint(sql) is not None
         elif effect is _UNKNOWN:
-            # Away from the baseline, a statement may set just what is set already.
-            if self.scope is self._baseline and not self._is_unsure:
+            # In another scope, a statement may set just what is set already.
+            if self.scope == self._tests_in and not self._is_unsure:
                 self._tested = hash(sql)
         elif effect is not _NONE and effect is not _DDL:
             self._was_set = self._may_revert = True
@@ -258,6 +260,27 @@ class Plans:
         if not is_changed and (scope is self.scope or not _plans_differ(scope, self.scope)):
             self.scope, self._is_unsure = scope, False
 
+    async def peek(self, fetch: Fetch) -> Scope:
+        """The scope, short of new temporary objects. Unlike `check`, this takes no snapshot."""
+        if not self._is_unsure:
+            return self.scope
+        rows = await fetch("; ".join(f"SHOW {name}" for name in _SETTINGS))
+        return (*(value for [value] in rows), self.scope[-1])
+
+    def assume(self, sql: str, scope: Scope, effects: Effects) -> bool:
+        """Take a SET that is known to lead to `scope`, where statements have `effects`.
+
+        If this returns true, DISCARD PLANS must go with it.
+        """
+        is_tuned = _names_planner_setting(sql) is not None
+        before, self._tested = self.scope, None
+        if scope != before:
+            self.scope = self._tests_in = scope
+            self.effects = effects
+        self._is_tuned |= is_tuned
+        self._may_revert |= is_tuned or self.scope is not before
+        return is_tuned or _plans_differ(scope, before)
+
     def end_lease(self) -> None:
         """Stop doubting a session in which nothing is known to have changed.
 
@@ -277,6 +300,7 @@ class Plans:
         if self.scope is not self._baseline:
             discards |= _plans_differ(self.scope, self._baseline)
             self.scope = self._baseline
+        self.effects, self._tests_in = self._baseline_effects, self._baseline
         if discards or self._may_revert:
             self.checks_left -= self.always_checks
             self._was_set = self._is_stale = self._is_tuned = self._may_revert = False

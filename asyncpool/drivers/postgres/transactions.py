@@ -1,5 +1,6 @@
 """Beginning and ending transactions."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -12,8 +13,21 @@ UNKNOWN_PREPARED_STATEMENT = "26000"
 #: Finds a COMMIT in a statement or a script. No server can be asked once the connection is lost.
 find_commit = re.compile(r"^\s*end\b|(?:^|;|\n|\*/)\s*commit\b", re.IGNORECASE).search
 
+_starts_query = re.compile(r"[\s(]*(select|with|values|show)\b", re.IGNORECASE).match
+
 #: Gives a row if the open transaction has written anything.
 WRITES_QUERY = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NOT NULL"
+
+
+def is_plain_query(sql: str) -> bool:
+    """Whether the text names no write, lock or setting. A function that it calls may have any."""
+    return _starts_query(sql) is not None and _names_no_lock(sql)
+
+
+@functools.lru_cache(maxsize=256)
+def _names_no_lock(sql: str) -> bool:
+    words = r"\b(insert|update|delete|merge|into|share|set_config)\b|advisory"
+    return re.search(words, sql.lower()) is None
 
 
 def work_query(statements: Iterable[str]) -> str:

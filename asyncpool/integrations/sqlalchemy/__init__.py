@@ -11,6 +11,7 @@ from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
 from asyncpool import ConfigError, Pool
 from asyncpool.drivers import driver_of
 from asyncpool.integrations.sqlalchemy.checkout import CheckoutTimeout, LeasingPool
+from asyncpool.integrations.sqlalchemy.engine import AsyncEngine
 
 __all__ = ["CheckoutTimeout", "create_async_engine"]
 
@@ -48,6 +49,8 @@ def create_async_engine(pool: Pool[Any], **engine_options: Any) -> sqlalchemy_as
         raise ConfigError(f"SQLAlchemy needs a pool on asyncpg or aiosqlite, not on {kind}")
     url = importlib.import_module(module).engine_url(pool)
     registry.register(url.drivername.replace("+", "."), module, "Dialect")
-    return sqlalchemy_asyncio.create_async_engine(
+    engine = sqlalchemy_asyncio.create_async_engine(
         url, poolclass=LeasingPool, source=pool, **engine_options
     )
+    engine.__class__ = AsyncEngine  # that function takes no class, and tracing libraries wrap it
+    return engine

@@ -47,7 +47,18 @@ class Checkout:
         return self.handle
 
     def run_async(self, function: Callable[[Any], Awaitable[Any]]) -> Any:
-        return await_only(function(self.handle))
+        return await_only(function(self.driver_connection))
+
+    def finish_setup(self) -> None:
+        """Say that the listeners for "connect" and "checkout" have run."""
+
+    def is_idle(self) -> bool:
+        """Whether `commit` and `rollback` are known to have nothing to do."""
+        return False
+
+    def defer_rollback(self) -> Callable[[], None] | None:
+        """Roll back, if that needs no waiting. Returns the function that sends the message."""
+        return None
 
     def close(self) -> None:
         """Give the connection back."""
@@ -96,7 +107,7 @@ class LeasingDialect(DefaultDialect):
         return checkout
 
     def get_driver_connection(self, connection: Any) -> Any:
-        return connection.handle
+        return connection.driver_connection
 
     def do_commit(self, dbapi_connection: Any) -> None:
         super().do_commit(dbapi_connection)  # type: ignore[no-untyped-call]
@@ -118,6 +129,11 @@ class LeasingPool(BasePool):
         super().__init__(creator, dialect=dialect, **options)
         self._source = dialect.source
         self._expired_at = 0.0
+
+    def connect(self) -> Any:
+        proxy: Any = super().connect()
+        proxy.dbapi_connection.finish_setup()
+        return proxy
 
     def on_disconnect(self, connection: Checkout | None) -> None:
         if connection is None or connection.borrowed_at > self._expired_at:

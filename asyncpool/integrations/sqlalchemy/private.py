@@ -58,6 +58,16 @@ class BasePool(NullPool):
         self.on_disconnect(connection.dbapi_connection)  # the caller invalidates that one
 
 
+def transaction_of(adapter: Any) -> object:
+    """What asyncpg's DBAPI connection got from `transaction()`, while that is open."""
+    return adapter._transaction
+
+
+def forget_transaction(adapter: Any) -> None:
+    """The end of its `rollback`, which can only be called in a greenlet."""
+    adapter._transaction, adapter._started = None, False
+
+
 def schema_changed_at(dialect: PGDialect_asyncpg) -> float:
     """When the engine last ran DDL or met a stale statement, which no event reports either."""
     return dialect._invalidate_schema_cache_asof

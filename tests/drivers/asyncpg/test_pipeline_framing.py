@@ -180,11 +180,13 @@ def test_each_statement_runs_once_behind_a_whole_reset(leases, failing_steps, as
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     request=st.sampled_from(list(REQUESTS)),
-    steps=st.lists(st.sampled_from(["reset", "flush", "read", "read", "aside"]), max_size=8),
+    steps=st.lists(
+        st.sampled_from(["send", "reset", "setup", "flush", "read", "aside"]), max_size=8
+    ),
     failing_steps=st.sets(st.integers(1, 4), max_size=2),
     size=st.sampled_from([1, 3, 7, 16, 4096]),
 )
-def test_a_statement_runs_once_behind_a_rollback(request, steps, failing_steps, size):
+def test_a_statement_runs_once_behind_a_rollback_and_a_setup(request, steps, failing_steps, size):
     server, client = Server(failing_steps, []), Client()
     pipeline = connect(client, server)
 
@@ -196,10 +198,17 @@ def test_a_statement_runs_once_behind_a_rollback(request, steps, failing_steps, 
         server.output += ASIDES[1]
 
     async def main():
-        reset = functools.partial(pipeline.defer_reset, pipeline.reset.usual)
-        pipeline.send_rollback()
+        actions = {
+            "send": pipeline.send_rollback,
+            "reset": functools.partial(pipeline.defer_reset, pipeline.reset.usual),
+            "setup": functools.partial(pipeline.defer_setup, [statement("SET mine")]),
+            "flush": pipeline.flush,
+            "read": read,
+            "aside": aside,
+        }
+        pipeline.defer_rollback()
         for step in steps:
-            {"reset": reset, "flush": pipeline.flush, "read": read, "aside": aside}[step]()
+            actions[step]()
         pipeline.stop_timer()
         pipeline.write(REQUESTS[request])
         while server.output:
@@ -207,10 +216,15 @@ def test_a_statement_runs_once_behind_a_rollback(request, steps, failing_steps, 
 
     asyncio.run(main())
     assert server.ran.index("ROLLBACK") < server.ran.index("mine") == len(server.ran) - 1
-    if "reset" in steps:
-        assert server.ran[-len(WHOLE_RESET) - 1 : -1] == WHOLE_RESET
-    else:
-        assert "RESET ALL" not in server.ran  # the borrower is still the same
+    state = pending = {"last borrower"}
+    for sql in server.ran:
+        changes = {"RESET ALL": set(), "SET mine": pending | {"set up"}, "failed": state}
+        pending = changes.get(sql, pending)
+        state = pending if sql == "COMMIT" else state
+    expected = {"last borrower"}
+    for step in steps:
+        expected = {"reset": set(), "setup": expected | {"set up"}}.get(step, expected)
+    assert state == pending == expected
     seen = list(frames(client.received))
     own = [frame(b"1"), frame(b"2")] if request == "extended" else []
     assert [f for f in seen if f not in ASIDES] == [*own, frame(b"C", b"mine\0"), READY]
