@@ -25,6 +25,7 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?", re.A)
 _FLOATS = (FIELD_TYPE.FLOAT, FIELD_TYPE.DOUBLE)
 _NUMBERS = (FIELD_TYPE.TINY, FIELD_TYPE.LONG, FIELD_TYPE.LONGLONG, FIELD_TYPE.NEWDECIMAL)
 _WRONG_KIND_OF_VARIABLE, _READ_ONLY_IN_SESSION = 1238, 1621
+_MAX_PREFIXED = 2**20  # a longer command takes more time to send than the wait would
 # asyncmy has one encoding for both directions.
 _CHARSETS = ("character_set_client", "character_set_results")
 # asyncmy encodes and escapes by these, so they are set at every reset, whatever the server's are.
@@ -66,6 +67,8 @@ class Baseline(NamedTuple):
     quick: list[bytes]
     full: list[bytes]
     has_database: bool  # without one to go back to, a borrower's USE cannot be undone
+    prefix: bytes = b""  # `quick`'s SET as the start of a borrower's statement, if that is safe
+    room_after_prefix: int = 0
 
 
 def parse_settings(settings: Mapping[str, Any]) -> Settings:
@@ -133,6 +136,8 @@ async def read_variables(conn: Connection, names: Collection[str]) -> dict[str, 
             literals[name] = f"{float(value):.17e}"
         elif result.description[at][1] in _NUMBERS:
             literals[name] = value  # not the hex: as text, a switch is ON or OFF
+        elif name.startswith("@@") and charset == "utf8mb3":  # to name that one draws a warning
+            literals[name] = f"_utf8mb4 X'{digits}'"
         else:
             has_collation = not name.startswith("@@") and charset != "binary"
             literals[name] = f"_{charset} X'{digits}'" + f" COLLATE {collation}" * has_collation
@@ -159,28 +164,60 @@ async def find_baseline(
     role = await _role(conn)
     parts = ["DATABASE()", "@@collation_database", *(["CURRENT_ROLE()"] if role else [])]
     place = f"HEX(CONCAT_WS('/', {', '.join(f'QUOTE({part})' for part in parts)}))"
-    [[database, here]] = await fetch(conn, f"SELECT DATABASE(), {place}")
+    facts = f"SELECT DATABASE(), {place}, CONNECTION_ID(), @@max_allowed_packet"
+    [[database, here, connection_id, max_packet]] = await fetch(conn, facts)
 
     private.open_transport(conn).write(RESET_CONNECTION)
     while private.take_replies(conn, 1) is None:
         await private.wait_for_input(conn)
     bare = await read_variables(conn, wanted)
-    lost = {n: value for n, value in wanted.items() if value != bare[n] and n not in pinned}
+    changed = {name: value for name, value in wanted.items() if value != bare[name]}
+    lost = {name: value for name, value in changed.items() if name not in pinned}
     variables = {n: value for n, value in lost.items() if await _is_settable(conn, n, value)}
     variables |= {name: wanted[name] for name in pinned}
 
     def command(text: str, kind: int = COMMAND.COM_QUERY) -> bytes:
         return packet(kind, text.encode(private.encoding_of(conn)))
 
-    autocommit = system_variable("autocommit")
-    checked = f"IF({place} = '{here}', {variables[autocommit]}, 2)"  # which is no valid value
-    quick = [RESET_CONNECTION, command(set_statement(variables | {autocommit: checked}))]
+    def set_if(condition: str) -> str:
+        autocommit = system_variable("autocommit")
+        checked = f"IF({condition}, {variables[autocommit]}, 2)"  # which is no valid value
+        return set_statement(variables | {autocommit: checked})
+
+    quick = [RESET_CONNECTION, command(set_if(f"{place} = '{here}'"))]
     # The role comes first, as the rest may need its rights.
     full = [RESET_CONNECTION, *([command(f"SET ROLE {role}")] if role else [])]
     if database is None:
         return Baseline(quick, [*full, quick[1]], has_database=False)
     full += (command(database, COMMAND.COM_INIT_DB), command(set_statement(variables)))
-    return Baseline(quick, full, has_database=True)
+    if not await _can_prefix_statements(conn, changed, int(connection_id)):
+        return Baseline(quick, full, has_database=True)
+    # ROW_COUNT() is -1 if the command before, which is the reset, has failed.
+    text = set_if(f"ROW_COUNT() = 0 AND {place} = '{here}'") + ";"
+    prefix = text.encode(private.encoding_of(conn))
+    room = min(int(max_packet), _MAX_PREFIXED) - len(prefix) - 1
+    return Baseline(quick, full, has_database=True, prefix=prefix, room_after_prefix=room)
+
+
+async def _can_prefix_statements(
+    conn: Connection, changed: Collection[str], connection_id: int
+) -> bool:
+    """Tell whether the baseline's SET can wait for the next statement, and go in its command."""
+    # One applies to an idle connection, and the other to the command as a whole.
+    if any(system_variable(name) in changed for name in ("wait_timeout", "character_set_client")):
+        return False
+    if private.allows_local_files(conn):  # asyncmy reads from the command which it may send
+        return False
+    if connection_id != conn.thread_id():  # a proxy, which may route by the first statement
+        return False
+    try:
+        # Each statement must be parsed only after the one before has run.
+        await conn.query(r"SET sql_mode = 'NO_BACKSLASH_ESCAPES'; DO '\'")
+        await conn.next_result()
+    except Error:
+        private.forget_result(conn)
+        return False
+    return True
 
 
 async def _changed_variables(conn: Connection) -> list[str]:

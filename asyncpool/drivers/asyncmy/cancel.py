@@ -41,7 +41,9 @@ class Canceller:
         with contextlib.suppress(errors.Error):
             self._identity = await self._look_up(self._conn)
 
-    def start(self, *, close: bool = False, is_commit: bool = False) -> None:
+    def start(self, take_earlier: Callable[[], bool], *, close: bool, is_commit: bool) -> None:
+        """Nothing is skipped until `take_earlier` says that it has the replies that it needs."""
+        self._take_earlier = take_earlier
         private.forget_result(self._conn)
         self.is_closing = close
         if not close:
@@ -91,10 +93,11 @@ class Canceller:
             private.abort(self._conn)
 
     async def _skip_to_marker(self, limit: float) -> bool:
+        conn = self._conn
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(limit):
-                while not private.skip_input(self._conn, self._marker):
-                    await private.wait_for_input(self._conn)
+                while not (self._take_earlier() and private.skip_input(conn, self._marker)):
+                    await private.wait_for_input(conn)
                 return True
         return False
 

@@ -114,7 +114,7 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         session = session_of(conn)
         if private.is_closed(session.conn):
             return True
-        if session.pending_reset is not None:
+        if session.reset.is_pending:
             return has_hung_up(session.fileno)
         # A server that hangs up may say why first.
         return private.has_unread_input(session.conn) or has_input(session.fileno)
@@ -186,7 +186,7 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         settings: Mapping[str, Any] | None,
     ) -> None:
         session = session_of(conn)
-        await session.run(_begin(session, readonly, isolation, settings))
+        await session.run(_begin(session, readonly, isolation, settings), is_query=True)
 
     async def commit(self, conn: asyncmy.Connection) -> None:
         session = session_of(conn)
@@ -201,29 +201,29 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
 
     async def execute(self, conn: asyncmy.Connection, sql: str, args: Sequence[Any]) -> Any:
         session = session_of(conn)
-        count, _ = await session.run(_statement(session, Cursor, sql, args))
+        count, _ = await session.run(_statement(session, Cursor, sql, args), is_query=True)
         return count
 
     async def executemany(self, conn: asyncmy.Connection, sql: str, rows: Iterable[Any]) -> None:
         session, rows = session_of(conn), list(rows)
         if session.conn.server_status & AUTOCOMMIT:
             await self.begin(conn, False, None, None)
-        await session.run(conn.cursor(Cursor).executemany(sql, rows))
+        await session.run(conn.cursor(Cursor).executemany(sql, rows), is_query=True)
         await self.commit(conn)
 
     async def fetch(self, conn: asyncmy.Connection, sql: str, args: Sequence[Any]) -> list[Any]:
         session = session_of(conn)
-        _, rows = await session.run(_statement(session, None, sql, args))
+        _, rows = await session.run(_statement(session, None, sql, args), is_query=True)
         return list(rows)
 
     async def fetchrow(self, conn: asyncmy.Connection, sql: str, args: Sequence[Any]) -> Any:
         session = session_of(conn)
-        _, rows = await session.run(_statement(session, None, sql, args))
+        _, rows = await session.run(_statement(session, None, sql, args), is_query=True)
         return rows[0] if rows else None
 
     async def fetchval(self, conn: asyncmy.Connection, sql: str, args: Sequence[Any]) -> Any:
         session = session_of(conn)
-        _, rows = await session.run(_statement(session, Cursor, sql, args))
+        _, rows = await session.run(_statement(session, Cursor, sql, args), is_query=True)
         return rows[0][0] if rows else None
 
     async def heartbeat(self, conn: asyncmy.Connection) -> None:

@@ -26,12 +26,12 @@ class ConnectionReleased(errors.ConnectionReleased, driver_errors.InterfaceError
     """Also the error that asyncmy raises for a closed connection."""
 
 
-def _exclusive(name: str) -> Callable[..., Any]:
+def _exclusive(name: str, *, is_query: bool = False) -> Callable[..., Any]:
     """Forward a method that talks to the server."""
 
     async def method(self: Proxy[Any], /, *args: Any, **kwargs: Any) -> Any:
         operation = getattr(self._use(), name)(*args, **kwargs)
-        return await self._track(session_of(self._lease.conn).run(operation))
+        return await self._track(session_of(self._lease.conn).run(operation, is_query=is_query))
 
     method.__name__ = name
     return method
@@ -50,9 +50,9 @@ def _local(name: str) -> Callable[..., Any]:
 class AsyncmyHandle(Handle[Connection]):
     __slots__ = ()
 
-    begin = _exclusive("begin")
+    begin = _exclusive("begin", is_query=True)
     kill = _exclusive("kill")
-    query = _exclusive("query")
+    query = _exclusive("query", is_query=True)
     next_result = _exclusive("next_result")
     select_db = _exclusive("select_db")
     show_warnings = _exclusive("show_warnings")
@@ -146,7 +146,7 @@ class BufferedCursor(_Closable):
 
     __slots__ = ()
 
-    callproc = _exclusive("callproc")
+    callproc = _exclusive("callproc", is_query=True)
     nextset = _exclusive("nextset")
 
     async def execute(self, query: Any, args: Any = None) -> Any:
@@ -160,7 +160,7 @@ class BufferedCursor(_Closable):
         lease.used = session.is_busy = True
         lease.in_flight += 1
         try:
-            if session.has_backlog:
+            if session.has_backlog and not session.try_pipeline():
                 await session.catch_up()
             return await self._target.execute(query, args)
         except BaseException as error:

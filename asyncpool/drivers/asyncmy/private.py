@@ -11,7 +11,7 @@ import contextlib
 import operator
 import re
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any, Protocol
 
@@ -60,6 +60,7 @@ class Connection(Protocol):
     _encoding: str
     _init_command: str | None
     _local_infile: bool
+    _next_seq_id: int
     _proto: _Input
     _result: Result | None
     _secure: bool
@@ -70,6 +71,7 @@ class Connection(Protocol):
     def character_set_name(self) -> str: ...
     def close(self) -> None: ...
     def cursor(self, cursor: type | None = None) -> Any: ...
+    def thread_id(self) -> int: ...
     async def autocommit(self, value: bool) -> None: ...
     async def begin(self) -> None: ...
     async def commit(self) -> None: ...
@@ -82,6 +84,7 @@ class Connection(Protocol):
     async def read_packet(self) -> object: ...
     async def rollback(self) -> None: ...
     async def _execute_command(self, command: int, sql: str | bytes) -> None: ...
+    async def _fill_buffer(self, need: int) -> None: ...
     async def _request_authentication(self) -> object: ...
 
 
@@ -94,7 +97,8 @@ def _require(owner: object, *names: str) -> None:
 
 
 _require(connection, "_MySQLProtocol")
-_require(asyncmy.Connection, "_close_on_cancel", "_execute_command", "_request_authentication")
+_require(asyncmy.Connection, "_close_on_cancel", "_execute_command", "_fill_buffer")
+_require(asyncmy.Connection, "_request_authentication")
 _require(connection.MySQLResult, "_finish_unbuffered_query", "unbuffered_active", "has_next")
 
 #: The result that a connection or a cursor read last.
@@ -147,6 +151,24 @@ def watch_sql(conn: Connection, before_send: Callable[[str], None]) -> Callable[
     return stop
 
 
+def intercept_command(conn: Connection, send: Callable[..., Awaitable[None]]) -> bool:
+    """Have `send` called in place of `send_command`, unless `watch_sql` is in force."""
+    return vars(conn).setdefault("_execute_command", send) is send
+
+
+def stop_intercepting(conn: Connection) -> None:
+    del vars(conn)["_execute_command"]
+
+
+def send_command(conn: Connection, command: int, sql: str | bytes) -> Awaitable[None]:
+    return conn._execute_command(command, sql)
+
+
+def count_reply(conn: Connection) -> None:
+    """Tell asyncmy that the first packet of the answer to its command has been taken."""
+    conn._next_seq_id += 1
+
+
 def record_sql(conn: Connection) -> None:
     """Keep all SQL that is sent from now until `take_recorded_sql`."""
     watch_sql(conn, vars(conn).setdefault("_asyncpool_sql", []).append)
@@ -165,6 +187,10 @@ def watch(conn: Connection, on_cancel: Callable[[], None], on_close: Callable[[]
 
 def has_init_command(conn: Connection) -> bool:
     return conn._init_command is not None
+
+
+def allows_local_files(conn: Connection) -> bool:
+    return bool(conn._local_infile)
 
 
 def is_closed(conn: Connection) -> bool:
@@ -208,19 +234,23 @@ async def wait_for_input(conn: Connection) -> None:
     await waiter
 
 
+def wait_for_reply(conn: Connection) -> Awaitable[None]:
+    """`wait_for_input` with a statement under way: a cancellation or `read_timeout` stops that."""
+    return conn._fill_buffer(conn._proto.length - conn._proto.pos + 1)
+
+
 def take_replies(conn: Connection, count: int) -> list[bytes] | None:
-    """Consume `count` packets and return the errors among them, or None until all have come."""
+    """Consume and return `count` packets, or None until all have come."""
     received = conn._proto
     buffer, at, end = received.buffer, received.pos, received.length
-    failures = []
+    replies = []
     for _ in range(count):
         start, at = at + 4, at + 4 + int.from_bytes(buffer[at : at + 3], "little")
         if at > end:
             return None
-        if buffer[start]:
-            failures.append(bytes(buffer[start:at]))
+        replies.append(bytes(buffer[start:at]))
     received.pos = at
-    return failures
+    return replies
 
 
 def skip_input(conn: Connection, marker: bytes) -> bool:

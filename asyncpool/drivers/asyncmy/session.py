@@ -15,6 +15,7 @@ from asyncpool.drivers.asyncmy import baseline, private
 from asyncpool.drivers.asyncmy.baseline import Baseline, Settings, packet, read_counters
 from asyncpool.drivers.asyncmy.cancel import Canceller
 from asyncpool.drivers.asyncmy.private import Connection, result_of
+from asyncpool.drivers.asyncmy.reset import Reset
 from asyncpool.drivers.asyncmy.writes import WriteDetector
 from asyncpool.drivers.failover import WriteAccess
 
@@ -50,7 +51,7 @@ class Session:
         self.is_busy = False
         self.is_streaming = False  # the operation under way is an unbuffered cursor's
         self.has_backlog = False  # `catch_up` has something to do before the next operation
-        self.pending_reset: list[bytes] | None = None  # sent, and its replies not yet read
+        self.reset = Reset(conn)
         self._is_committing = False
         self._writes = WriteDetector(conn)
 
@@ -84,7 +85,7 @@ class Session:
         if state is None:
             await self._writes.count_rows()
         else:
-            self._usual_reset = state.quick
+            self.reset.set_baseline(state)
             self.send_reset()
             await self.catch_up()
 
@@ -111,14 +112,17 @@ class Session:
 
     # A borrower's operations
 
-    async def run(self, operation: Coroutine[Any, Any, T]) -> T:
-        """Await one of the driver's operations, with the connection to itself."""
+    async def run(self, operation: Coroutine[Any, Any, T], *, is_query: bool = False) -> T:
+        """Await one of the driver's operations, with the connection to itself.
+
+        `is_query` says that it starts with a statement that asyncmy sends, which is no COMMIT.
+        """
         if self.is_busy:
             operation.close()
             raise overlap_error()
         self.is_busy = True
         try:
-            if self.has_backlog:
+            if self.has_backlog and not (is_query and self.try_pipeline()):
                 await self.catch_up()
             return await operation
         except BaseException as error:
@@ -130,7 +134,7 @@ class Session:
 
     async def run_batch(self, batch: Coroutine[Any, Any, T]) -> T:
         try:
-            return await self.run(batch)
+            return await self.run(batch, is_query=True)
         except asyncio.CancelledError:
             # Nobody knows how many of its rows were written, so it must not be committed.
             if self.conn.server_status & (IN_TRANSACTION | AUTOCOMMIT) != AUTOCOMMIT:
@@ -138,17 +142,16 @@ class Session:
                 self.has_backlog = self.needs_cleanup = True
             raise
 
+    def try_pipeline(self) -> bool:
+        """In place of `catch_up`, have the next statement sent behind the reset."""
+        return not self.needs_cleanup and self.reset.try_finish_with_next_command()
+
     async def catch_up(self) -> None:
         """Wait for what must be over before the next command."""
         if self.canceller.task is not None:
             await self.canceller.wait()
-        while (sent := self.pending_reset) is not None:
-            # Nothing is consumed until all has come, so a cancellation here does no harm.
-            while (failures := private.take_replies(self.conn, len(sent))) is None:
-                await private.wait_for_input(self.conn)
-            self.pending_reset = None
-            if failures:
-                self._reset_failed(sent, failures[0])
+        if self.reset.is_pending:
+            await self.reset.finish()
         private.open_transport(self.conn)
         if self._unchecked_error is not None:
             await self._check_transaction()
@@ -177,7 +180,9 @@ class Session:
 
     def _cancel(self, close: bool) -> None:
         if self.canceller.task is None:
-            self.canceller.start(close=close, is_commit=self._is_committing)
+            self.canceller.start(
+                self.reset.take_replies, close=close, is_commit=self._is_committing
+            )
             self.has_backlog = self.needs_cleanup = self.status_is_stale = True
             if not self._is_committing:
                 self._check_later(_CANCELLED)
@@ -315,31 +320,14 @@ class Session:
         self._old_attributes, self._old_variables = {}, {}
 
     def send_reset(self) -> None:
-        """Return the session to its baseline. The replies are checked before the next command."""
+        """Return the session to its baseline. The replies are checked before it is used."""
         if self.needs_cleanup:
             self.restore_client()
-        if self.pending_reset is None:  # else nothing has been sent since the last one
-            self._write_reset()
+        self.reset.start()
         private.forget_session(self.conn)
         self.conn.server_status = self.clean_status
         self._writes.rows_written = 0
         self.has_backlog = True
-
-    def _write_reset(self) -> None:
-        private.open_transport(self.conn).write(b"".join(self._usual_reset))
-        self.pending_reset = self._usual_reset
-
-    def _reset_failed(self, sent: list[bytes], failure: bytes) -> None:
-        assert self.baseline is not None
-        if sent is self.baseline.quick:
-            # Where one borrower changes the database or the role, the next is likely to.
-            self._usual_reset = self.baseline.full
-            self._write_reset()
-            return
-        private.abort(self.conn)
-        if not self.baseline.has_database:
-            raise RuntimeError("the borrower selected a database, which cannot be undone")
-        errors.raise_mysql_exception(failure)
 
     def abort(self) -> None:
         """Close the connection now. An operation under way fails."""
