@@ -14,6 +14,8 @@ _RUNS_IN_MEAN = 64
 _MOST_PROFILES = 4096
 # A batch is late after this long and two round trips. One may be spent waiting for a reset.
 _LATE_AFTER = 0.02
+# The reads of a late batch are sent again, so the batches just after it may well be late too.
+_LATE_AGAIN_AFTER = 0.005
 _ROUND_TRIP_GROWTH = 1.05
 
 
@@ -51,10 +53,15 @@ class Profiles(dict[int, Profile]):
 
     def __init__(self) -> None:
         self._round_trip = NEVER  # the least of late
+        self._wary_until = -NEVER
 
-    @property
-    def late_after(self) -> float:
-        return _LATE_AFTER + 2 * self._round_trip
+    def late_after(self, now: float) -> float:
+        """How long a batch that is sent now may take."""
+        return (_LATE_AGAIN_AFTER if now < self._wary_until else _LATE_AFTER) + 2 * self._round_trip
+
+    def note_late(self, now: float) -> None:
+        if now >= self._wary_until:
+            self._wary_until = now + _LATE_AGAIN_AFTER + 4 * self._round_trip
 
     def note_round_trip(self, took: float) -> None:
         self._round_trip = min(max(took, 1e-4), self._round_trip * _ROUND_TRIP_GROWTH)
@@ -66,6 +73,6 @@ class Profiles(dict[int, Profile]):
             if len(self) >= _MOST_PROFILES:
                 self.clear()
             profile = self[hash(sql)] = Profile()
-        if took > self.late_after or rows > _MOST_ROWS:
+        if took > _LATE_AFTER + 2 * self._round_trip or rows > _MOST_ROWS:
             profile.note_outlier()
         self._round_trip = min(took, self._round_trip)

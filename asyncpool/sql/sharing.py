@@ -211,7 +211,7 @@ class _SharedLease:
         if len(self._members) > 1:
             lease.label = f"{len(self._members)} reads"
         sent_at = clock.now()
-        self._timer = clock.call_later(self._profiles.late_after, self._check)
+        self._timer = clock.call_later(self._profiles.late_after(sent_at), self._check)
         took = None
         try:
             if await lease.track(self.batch.send(self._limit_reply)):
@@ -225,6 +225,7 @@ class _SharedLease:
         if self.batch.has_input():  # it is the loop that is late
             self._timer = self._state.clock.call_later(0, self._check)
         else:
+            self._profiles.note_late(self._state.clock.now())
             self._give_up()
 
     def _limit_reply(self, size: int) -> None:
