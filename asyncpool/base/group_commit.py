@@ -12,7 +12,7 @@ from typing import Any, Protocol
 class Write:
     """One call of `Pool.execute` or its family. The driver fills in what becomes of it."""
 
-    is_cancelled: Callable[[], bool] = bool
+    is_cancelled: Callable[[], bool] = lambda: False
     has_started: bool = False
     must_run_alone: bool = False
     #: Whether `result` or `error` is final. Until then, it has had no effect and may be run again.

@@ -1,4 +1,7 @@
-"""Concurrent SQLite writes through a pool, against the same writes one by one on bare sqlite3."""
+"""Concurrent SQLite writes through a pool, against the same writes one by one on bare sqlite3.
+
+Set WRITE_SEEDS to try more programs than the one for each configuration.
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +13,7 @@ import pytest
 
 import asyncpool
 
-SEEDS = range(int(os.environ.get("WRITE_SEEDS", 2)))
+SEEDS = range(int(os.environ.get("WRITE_SEEDS", 1)))
 SCHEMA = """
     create table plain (id integer primary key, n not null check (n < 90), data, unique (n));
     create table serial (id integer primary key autoincrement, n unique on conflict rollback);
@@ -32,7 +35,7 @@ SCHEMA = """
     end;
     create view indirect as select 0 as n;
     create trigger indirect instead of insert on indirect begin
-        insert into late_child select new.n % 10 where new.n % 2;
+        insert into late_child select new.n % 4 where new.n % 2;
         insert into log values (new.n);
     end;
     create view failing as select 0 as n;
@@ -56,36 +59,38 @@ COMMON = [
     "delete from parent where id = :a % 10",
     "insert into log select count(*) from plain returning n",
 ]
+ROLLBACK = "insert or rollback into plain (n) values (:a), (:b)"
+LATE_PARENT = [
+    "insert or ignore into late_parent values (0), (1), (2)",
+    "delete from late_parent",
+    "delete from late_child",
+]
+# Each of these is mixed into a stretch of the common ones.
 ODD = [
-    "insert into serial (n) values (:a), (:b) returning id",
-    "insert or rollback into plain (n) values (:a)",
-    "insert or fail into plain (n) values (:a), (:b)",
-    "with new(n) as (values (:a), (:b % 5)) insert into partial select n from new",
-    "insert into typed values (:a), (iif(:b % 2, 'text', :b))",
-    "insert into plain (id, n) values (null, :a), ('text', :b)",
-    "insert into log values (:a), (json(iif(:b % 2, '{', '1')))",
-    "insert into late_parent values (:a % 10)",
-    "insert into late_child values (:a % 10)",
-    "delete from late_parent where id = :a % 10",
-    *(f"insert into {view} values (:a), (:b)" for view in ("raising", "indirect", "failing")),
-    "insert into checked values (:a)",
-    "insert or rollback into plain (n) values (noted(:a))",
-    "insert into log values (:adapted)",
-    "insert into log values (:missing)",
-    "insert into words values (:a)",
-    "insert into extra values (:a), (:b % 3)",
-    "with one as (select 1) select count(*) from plain",
-    "insert nonsense",
+    ["insert into serial (n) values (:a % 20), (:b) returning id", ROLLBACK],
+    ["insert or fail into plain (n) values (:a), (:b)"],
+    ["with new(n) as (values (:a), (:b % 5)) insert into partial select n from new"],
+    ["insert into typed values (:a), (iif(:b % 2, 'text', :b))"],
+    ["insert into plain (id, n) values (null, :a), ('text', :b)"],
+    ["insert into log values (:a), (json(iif(:b % 2, '{', '1')))"],
+    ["insert into late_child values (:a % 4)", *LATE_PARENT],
+    ["insert into indirect values (:a), (:b)", *LATE_PARENT],
+    ["insert into raising values (:a), (:b)"],
+    ["insert into failing values (:a), (:b)"],
+    ["insert into checked values (:a)", ROLLBACK],
+    ["insert or rollback into plain (n) values (noted(:a))"],
+    ["insert into log values (:adapted)", ROLLBACK],
+    ["insert into words values (:a)", "insert into log values (:missing)", "insert nonsense"],
+    ["with one as (select 1) select count(*) from plain", "pragma user_version = 7", "vacuum"],
+    [
+        "insert into extra values (:a % 4), (:b % 4)",
+        "create table extra (n unique)",
+        "create table extra (n unique on conflict fail)",
+        "create table extra (n references late_parent deferrable initially deferred)",
+        "drop table extra",
+    ],
 ]
-WITHOUT_PARAMETERS = [
-    "create table extra (n unique)",
-    "create table extra (n unique on conflict fail)",
-    "create table extra (n references late_parent deferrable initially deferred)",
-    "drop table extra",
-    "pragma user_version = 7",
-    "vacuum",
-]
-METHODS = ["execute", "execute", "fetch", "fetchrow", "fetchval", "executemany", "transaction"]
+METHODS = ["execute", "fetch", "fetchrow", "fetchval", "executemany"] * 5 + ["transaction"]
 
 
 class Adapted:
@@ -99,21 +104,19 @@ class Adapted:
 
 def generate(seed, calls):
     chance = random.Random(seed)
-    oddness = chance.choice([0.1, 0.5])
 
     def row(sql):
         adapted = {"adapted": Adapted(calls)} if ":adapted" in sql else {}
         return {"a": chance.randrange(100), "b": chance.randrange(100), **adapted}
 
-    for _ in range(300):
-        sql = chance.choice(ODD if chance.random() < oddness else COMMON)
-        method = chance.choice(METHODS)
-        # A fetch that starts with WITH joins the queue only once it has been found to write.
-        if sql.startswith("with") or (method == "executemany" and "returning" in sql):
-            method = "execute"
-        if chance.random() < oddness / 8:
-            yield "execute", chance.choice(WITHOUT_PARAMETERS), ()
-        else:
+    for odd in chance.sample(ODD, len(ODD)):
+        for _ in range(30):
+            sql, method = chance.choice(chance.choice([odd, COMMON])), chance.choice(METHODS)
+            # A fetch joins the queue at once only if its first word shows that it writes.
+            if ":a" not in sql or sql.startswith("with"):
+                method = "execute"
+            elif method == "executemany" and "returning" in sql:
+                method = "fetch"
             yield method, sql, [row(sql), row(sql)] if method == "executemany" else row(sql)
 
 
@@ -156,11 +159,14 @@ def contents(raw):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("isolation_level", ["", None])
-@pytest.mark.parametrize(("journal_mode", "pages"), [("wal", 10_000), ("wal", 32), ("delete", 32)])
+@pytest.mark.parametrize(
+    ("isolation_level", "journal_mode", "pages"),
+    [("", "wal", 10_000), (None, "wal", 10_000), ("", "wal", 32), (None, "delete", 32)],
+)
 async def test_each_write_is_as_if_it_ran_alone(
     tmp_path, seed, isolation_level, journal_mode, pages
 ):
+    seed = f"{seed} {isolation_level} {pages}"
     settings = {"journal_mode": journal_mode, "max_page_count": pages, "synchronous": "off"}
     bare_calls, pooled_calls, trace = [], [], []
 

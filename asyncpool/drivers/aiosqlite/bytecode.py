@@ -56,7 +56,8 @@ class Bytecode:
         if opcode == "Transaction":  # a commit is atomic only for one database, and main is 0
             return p1 == 0
         if opcode == "FkCounter":  # a later write could repair a deferred violation
-            return p1 == 0
+            is_deferred, may_violate = p1 != 0, p2 > 0
+            return not (is_deferred and may_violate)
         if opcode.startswith("Halt"):  # FAIL keeps a part of its statement
             return p2 != _CONFLICT_FAIL
         if "Func" in opcode or opcode.startswith("Agg"):  # a write may be run twice

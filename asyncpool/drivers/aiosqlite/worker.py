@@ -67,7 +67,7 @@ class Worker:
         if not self.is_stopped:
             future = self._loop.create_future()
             self.pending.add(future)
-            self.jobs.put((future, bool))
+            self.jobs.put((future, lambda: None))
             future.add_done_callback(asyncio.Future.exception)  # it fails if `stop` comes first
         future.add_done_callback(lambda _: callback())
 

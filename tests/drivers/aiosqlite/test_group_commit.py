@@ -11,6 +11,7 @@ import pytest
 
 from asyncpool import PoolClosed, PoolTimeout
 from asyncpool.drivers.aiosqlite import AiosqliteConnector, group_commit
+from asyncpool.drivers.aiosqlite.file import OpenFile
 from asyncpool.sql import write_group
 from asyncpool.sql.commits import on_commit
 from tests.core.fakes import Recorder
@@ -47,7 +48,7 @@ def trace():
 
 @pytest.fixture
 async def pool(open_pool, trace):
-    return await open_pool(init=trace.init)
+    return await open_pool(max_size=1, init=trace.init)
 
 
 @pytest.fixture
@@ -144,16 +145,19 @@ async def test_cancelling_one_changes_no_other(pool, trace, outsider, hold_at, v
 
 @pytest.mark.usefixtures("no_time_limits")
 @pytest.mark.parametrize("victim", [0, 1])
-async def test_cancelling_during_the_commit(pool, trace, outsider, monkeypatch, victim):
+async def test_cancelling_between_the_commit_and_the_answers(
+    pool, trace, outsider, monkeypatch, victim
+):
     monkeypatch.setattr(write_group, "CLEANUP_WAIT", 60)
     tasks = await queue_up(pool, *"abc")
-    trace.hold_at = "COMMIT"
+    trace.hold_at = "just committed"
+    monkeypatch.setattr(OpenFile, "check", lambda _: trace.note("just committed"))
     await trace.held()
     tasks[victim].cancel()
     assert not (await asyncio.wait(tasks[1:], timeout=0.01))[0]
     trace.go_on.set()
     assert await outcomes(tasks) == [asyncio.CancelledError if n == victim else 1 for n in range(3)]
-    assert added(outsider) in (("abc", "bc") if victim == 0 else ("abc",))
+    assert added(outsider) == "abc"
 
 
 async def test_cancelling_at_random_loses_and_repeats_nothing(open_pool, outsider):
