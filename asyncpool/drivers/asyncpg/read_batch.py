@@ -93,7 +93,7 @@ class AsyncpgReadBatch:
                 return False
             ahead = self._set_locally(texts) if texts else b""
             transcoder = self._spares.pop() if self._spares else Transcoder()
-            request = transcoder.encode(cached.statement, args, method != "fetch")
+            request = transcoder.encode(cached.statement, args, 0 if method == "fetch" else 1)
         except Exception:  # a plain lease will say what is wrong
             return False
         self._messages += (ahead, request, _BETWEEN)
