@@ -75,6 +75,8 @@ class Sharing:
                 shared = self._newest
                 if may_share and shared is not None and (answer := shared.join(read, profile)):
                     rows = await _rows_of(shared.batch, read, answer)
+                elif profile.can_share and not (may_share and self._is_busy()):
+                    break
                 else:
                     lease = self._reads.new_lease(read)
                     try:
@@ -98,6 +100,11 @@ class Sharing:
         finally:
             self._running -= 1
 
+    def _is_busy(self) -> bool:
+        """Whether a batch is worth starting: others are likely to join, or would have to wait."""
+        idle = len(self._state.bag.idle)
+        return self._running >= _FEWEST_READS or idle == 0 or (idle == 1 and self._running > 1)
+
     async def _borrow(
         self, lease: Lease[Any], read: Read, profile: Profile | None
     ) -> ReadBatch | None:
@@ -117,8 +124,7 @@ class Sharing:
     def _start(
         self, lease: Lease[Any], batch: ReadBatch, read: Read, profile: Profile, may_share: bool
     ) -> Awaitable[Rows]:
-        is_busy = self._running >= _FEWEST_READS or not self._state.bag.idle
-        if not (may_share and profile.can_share and is_busy and self._running > 1):
+        if not (may_share and profile.can_share):
             run = functools.partial(self._run_alone, lease, batch, profile)
             if batch.is_observed:
                 run = functools.partial(batch.observe, read.method, read.sql, read.args, run)
@@ -133,7 +139,7 @@ class Sharing:
         return _rows_of(batch, read, first)
 
     async def _run_alone(self, lease: Lease[Any], batch: ReadBatch, profile: Profile) -> Rows:
-        """A batch of one takes a single exchange, and shows how long its statement runs."""
+        """A batch of one shows how long its statement runs on the server."""
         now = self._state.clock.now
         sent_at = now()
         if await batch.send(None):

@@ -229,10 +229,10 @@ async def test_a_batch_whose_connection_dies_is_sent_again(pool, other):
     assert await asyncio.gather(*reads) == list(range(11))
 
 
-async def test_a_timeout_of_a_usually_quick_read_is_met_once(pool, other):
+async def test_a_timeout_is_met_once_by_a_read_that_is_being_measured(pool, other):
     reader = pool.reader({"lock_timeout": "30ms"})
     await other.execute("select pg_advisory_lock(1)")
-    await warm(pool, ACT, 0, None, settings={"lock_timeout": "30ms"})
+    await reader.fetch(ACT, 0, None)
     before = pool.stats().requests
     with pytest.raises(asyncpg.LockNotAvailableError) as raised:
         await reader.fetch(ACT, 0, "select pg_advisory_lock(1)")
