@@ -103,13 +103,14 @@ class Handle(Proxy[Target]):
         return conn
 
     def _guard(self, result: Any) -> Any:
-        if result is self._lease.conn and result is not None:
+        lease = self._lease
+        if result is lease.conn and result is not None:
             return self
         dependent_type = self._proxies[type(result)]
         if dependent_type is None:
             return result
         dependent = dependent_type()
-        bind(dependent, self._lease)
+        bind(dependent, lease)
         _set_target(dependent, result)
         _set_handle(dependent, self)
         return dependent

@@ -197,9 +197,11 @@ class BufferedCursor(_Closable):
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         # After an error, what is left to read is the next command's to skip, or the pool's.
-        if kind is None and result_of(self._target) is not None:
+        cursor = self._target
+        result = result_of(cursor)
+        if kind is None and result is not None and (result.has_next or result.unbuffered_active):
             await self.close()
-        self._target.connection = None
+        cursor.connection = None
 
     async def close(self) -> None:
         result = result_of(self._target)
