@@ -4,8 +4,9 @@ The command starts its own servers. For each scenario it opens every contender, 
 answer, warms it up and then runs rounds in which the contenders take turns. Figures are medians
 over the rounds. Rates drift between runs, so only ratios within one run count.
 
-To add scenarios, give any module of this package a top-level `SCENARIOS` list; nothing else has
-to be edited. They are named `<module>.<scenario>`, and a module's name selects them all.
+To add scenarios, give any module of this package a top-level `SCENARIOS` list. They are named
+`<module>.<scenario>`, and a module's name selects them all. A new module also needs a place in
+docs/performance.md, which `--publish` fills in (see publish.py).
 
     async def point_query(pool):
         async with pool.acquire() as conn:
@@ -22,14 +23,12 @@ to be edited. They are named `<module>.<scenario>`, and a module's name selects 
             },
             load=closed_loop(tasks=100),
             answer="item 42",
-            targets=[Target(2, ASYNCPG)],
         )
     ]
 
 scenario.py   A contender is a function from a URL to an async context manager, which gives the
               subject to measure. `using(open_pool, request)` makes the usual one, whose subject is
-              an async function that does one request. `Target` is a ratio against other
-              contenders, `Ceiling` an absolute bound.
+              an async function that does one request.
 loads.py      A load is `async def load(subject, seconds)`: one round, returning a dict of figures.
               `closed_loop` and `steady_arrivals` drive a request function. For a web server, let
               the contender start the process and give its address, and write a load that runs
@@ -38,7 +37,7 @@ figures.py    The figures that have a heading and a unit: `rate`, `p50`, `p99` a
               (in seconds), `errors` and others. Any other key is shown under its own name.
               Return `operations`, the round's total, and `server_cpu` is worked out for you;
               `first_error` is a text to show beside the error count.
-databases.py  `postgres`, `distant_postgres` (a 2 ms round trip), `mariadb` and `sqlite`, each with
+databases.py  `postgres`, `mariadb`, `sqlite` and others (`distant_*` are 2 ms away), each with
               a table `items(id, name)` of 100,000 rows, whose names are "item <id>".
 pools.py      The contenders' names, and how each pool is opened.
 """

@@ -75,14 +75,18 @@ def postgres_with_pgvector():
 
 
 @functools.cache
-def mariadb():
-    """MariaDB on loopback."""
+def _mariadb_server():
     server = running.enter_context(rig.MariaDB())
     server.sql("create database bench")
     server.sql("create table bench.items (id int primary key, name varchar(20) not null)")
     fill = f"insert into items select seq, concat('item ', seq) from seq_1_to_{ITEMS}"
     server.sql(fill, database="bench")
-    return Database(server.url_for("bench"), server.cpu_seconds)
+    return server
+
+
+def mariadb():
+    """MariaDB on loopback."""
+    return Database(_mariadb_server().url_for("bench"), _mariadb_server().cpu_seconds)
 
 
 def distant_mariadb():
@@ -102,6 +106,13 @@ def sqlite():
             insert into items select n, 'item ' || n from ids;
         """)
     return Database(f"sqlite:///{path}")
+
+
+def versions():
+    """Return the servers' names and versions."""
+    [(postgres_version,)] = _primary().sql("show server_version")
+    [(mariadb_version,)] = _mariadb_server().sql("select version()")
+    return [f"PostgreSQL {postgres_version.split()[0]}", f"MariaDB {mariadb_version.split('-')[0]}"]
 
 
 def sqlite_path(url):

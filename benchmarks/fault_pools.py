@@ -1,4 +1,4 @@
-"""Each pool behind one small interface, for benchmarks/faults.py. Only the sizes are set."""
+"""Each pool behind one small interface, for the fault trials."""
 
 import contextlib
 
@@ -138,15 +138,17 @@ class SqlAlchemy(Contender):
         await self.pool.dispose()
 
 
-WITH_DEFAULTS = {
+PUBLISHED = {
     "asyncpool": Asyncpool(),
     pools.ASYNCPG: AsyncpgPool(),
     pools.PSYCOPG: PsycopgPool(),
+    f"{pools.PSYCOPG} with check": PsycopgPool(
+        check=psycopg_pool.AsyncConnectionPool.check_connection
+    ),
     pools.SQLALCHEMY: SqlAlchemy(),
+    pools.PRE_PING: SqlAlchemy(pool_pre_ping=True),
 }
-VARIANTS = {
+POOLS = PUBLISHED | {
     "asyncpool-unpipelined": Asyncpool(pipelining=False),
     "asyncpool-psycopg": AsyncpoolOnPsycopg(),
-    "psycopg_pool-check": PsycopgPool(check=psycopg_pool.AsyncConnectionPool.check_connection),
-    "SQLAlchemy-pre_ping": SqlAlchemy(pool_pre_ping=True),
 }

@@ -18,7 +18,7 @@ def _duration(seconds):
 
 def show_ratio(ratio):
     """Return a ratio with no more digits than the noise allows."""
-    return f"{ratio:.{1 if ratio >= 3 else 2}f}x"
+    return f"{ratio:.{0 if ratio >= 10 else 1 if ratio >= 3 else 2}f}x"
 
 
 def _size(count):
@@ -43,7 +43,7 @@ FIGURES = {
     "cost_small": Figure("cost when small", _duration),
     "cost_large": Figure("cost when large", _duration),
     "growth": Figure("growth", "{:.2f}x".format),
-    "bytes_each": Figure("bytes each", _size),
+    "bytes_each": Figure("memory", _size),
     "resident_growth": Figure("resident growth", _size),
     "errors": Figure("errors"),
 }

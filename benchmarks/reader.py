@@ -17,7 +17,7 @@ from .postgres import (
 )
 from .scenario import ASYNCPOOL, using
 
-OUR_FETCH = "our `pool.fetch`"
+OUR_FETCH = "our pool.fetch"
 SLOW = "select name from items, pg_sleep(0.01) where id = $1"
 LARGE = "select id, name from items where id <= $1"
 LARGE_ROWS = 5000

@@ -3,9 +3,12 @@
 import importlib.metadata
 import os
 import platform
+import re
 import sqlite3
+from pathlib import Path
 
 from .figures import FIGURES, figure_named, show_ratio
+from .pools import SIZE, SQLITE_SIZE
 
 _PACKAGES = [
     "asyncpg",
@@ -19,13 +22,22 @@ _PACKAGES = [
 ]
 
 
-def describe_run(options):
-    """Return the conditions of this run, in a sentence or two."""
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES)
+def _processor():
+    cpuinfo = Path("/proc/cpuinfo")
+    model = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    return model[1] if model else platform.machine()
+
+
+def describe_run(options, servers=()):
+    """Return the conditions of this run, in a few sentences."""
+    versions = [*servers, f"SQLite {sqlite3.sqlite_version}"]
+    versions += [f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES]
     return (
-        f"Python {platform.python_version()} with {options.loop} on {platform.system()} "
-        f"{platform.machine()}, {os.cpu_count()} cores; medians of {options.rounds} interleaved "
-        f"rounds of {options.seconds:g} s. SQLite {sqlite3.sqlite_version}, {versions}."
+        f"Each figure is the median of {options.rounds} rounds of {options.seconds:g} s, in which "
+        f"the contenders take turns. Pools hold {SIZE} connections, or {SQLITE_SIZE} on SQLite. "
+        f"The client and the servers share {os.cpu_count()} cores ({_processor()}), with "
+        f"{platform.system()}, Python {platform.python_version()} on {options.loop}'s loop, "
+        f"{', '.join(versions)}."
     )
 
 

@@ -11,10 +11,9 @@ from asyncpool.integrations.sqlalchemy import create_async_engine
 
 from . import databases, pools
 from .loads import closed_loop
-from .pools import SIZE, SQLALCHEMY
+from .pools import PRE_PING, SIZE, SQLALCHEMY
 from .scenario import ASYNCPOOL, Scenario, using, with_tasks
 
-PRE_PING = "SQLAlchemy with pool_pre_ping"
 _DRIVERS = {"postgresql": "asyncpg", "sqlite": "aiosqlite"}
 
 

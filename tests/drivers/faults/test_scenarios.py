@@ -1,4 +1,4 @@
-"""The eleven scenarios that benchmarks/faults.py times. Options only size a pool or cut a wait."""
+"""Faults like those of benchmarks/fault_trials.py. Options only size a pool or cut a wait."""
 
 import asyncio
 import contextlib
