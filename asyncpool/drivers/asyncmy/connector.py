@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import select
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -12,9 +13,9 @@ from asyncmy import errors
 from asyncmy.cursors import Cursor, SSCursor
 
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault, LockConnector
+from asyncpool.base.connector import Fault, FetchMethod, LockConnector
 from asyncpool.base.errors import ConfigError
-from asyncpool.drivers.asyncmy import baseline, private
+from asyncpool.drivers.asyncmy import baseline, private, reads
 from asyncpool.drivers.asyncmy.baseline import parse_settings
 from asyncpool.drivers.asyncmy.cancel import Canceller
 from asyncpool.drivers.asyncmy.commits import CommitWatch
@@ -45,6 +46,8 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
     def __init__(self, url: object) -> None:
         self._server = Server(url)
         self._failover = Failover()
+        # Whether new connections find a baseline, whatever `reset` is. None until the first read.
+        self._resets_reads: bool | None = None
         self.pool_options = self._server.pool_options
 
     def configure(self, config: Config) -> None:
@@ -74,10 +77,21 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         await conn.commit()  # with autocommit off, the first rollback would take init with it
         session.write_access = self._failover.watch(is_writable=not await _is_read_only(session))
         status, state = session.conn.server_status, None
-        if self.config.reset == "session":
+        is_for_reads = self.config.reset != "session"
+        if self._resets_reads or not is_for_reads:
             ran_init = self.config.init is not None or private.has_init_command(session.conn)
-            state = await baseline.find_baseline(session.conn, self._settings, sql_sent, ran_init)
-        await session.mark_baseline(state, status)
+            try:
+                state = await baseline.find_baseline(
+                    session.conn, self._settings, sql_sent, ran_init
+                )
+            except (ConfigError, errors.Error) as error:
+                if not is_for_reads or private.is_closed(session.conn):
+                    raise
+                self._resets_reads = False
+                raise ConnectionError(
+                    f"each read will close its connection, as the session cannot be reset: {error}"
+                ) from error
+        await session.mark_baseline(state, status, is_for_reads)
 
     async def close(self, conn: asyncmy.Connection) -> None:
         session = session_of(conn)
@@ -149,8 +163,17 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
     async def rollback(self, conn: asyncmy.Connection) -> None:
         session = session_of(conn)
         await session.stop_work()
-        if self.config.reset != "session":  # which rolls back as well, and gets out of XA too
+        if self.config.reset == "session":  # which rolls back as well, and gets out of XA too
+            return
+        if not session.is_reading:
             await session.restore_without_reset()
+        elif session.read_baseline is not None:
+            session.send_reset()
+            await session.catch_up()
+
+    def should_replace(self, conn: asyncmy.Connection) -> bool:
+        session = session_of(conn)
+        return session.is_reading and session.read_baseline is None
 
     async def reset(self, conn: asyncmy.Connection) -> None:
         session = session_of(conn)
@@ -226,6 +249,25 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         _, rows = await session.run(_statement(session, Cursor, sql, args), is_query=True)
         return rows[0][0] if rows else None
 
+    async def read(
+        self,
+        conn: asyncmy.Connection,
+        method: FetchMethod,
+        sql: str,
+        args: Sequence[Any],
+        settings: Mapping[str, Any] | None,
+    ) -> Any:
+        session, parsed = session_of(conn), parse_settings(settings or {})
+        if self._resets_reads is None:
+            self._resets_reads = True
+        kind = Cursor if method == "fetchval" else None
+        statement = functools.partial(_statement, session, kind, sql, args)
+        read = reads.read(session, statement, parsed, self.config.pipelining)
+        _, rows = await session.run(read, is_query=True)
+        if method == "fetch":
+            return list(rows)
+        return (rows[0] if method == "fetchrow" else rows[0][0]) if rows else None
+
     async def heartbeat(self, conn: asyncmy.Connection) -> None:
         session_of(conn).write_access.note_refused_write()  # so that a read-only server fails
         await self.ping(conn)
@@ -286,6 +328,6 @@ async def _statement(
         await cursor.close()  # which raises if a later statement in `sql` failed
     finally:
         session.is_streaming = False
-    if is_unbuffered or session.conn.server_status & IN_TRANSACTION:
+    if (is_unbuffered or session.conn.server_status & IN_TRANSACTION) and not session.is_reading:
         await session.commit()
     return count, rows

@@ -156,6 +156,14 @@ def intercept_command(conn: Connection, send: Callable[..., Awaitable[None]]) ->
     return vars(conn).setdefault("_execute_command", send) is send
 
 
+def swap_interceptor(conn: Connection, send: object) -> object:
+    """Put `send`, or None, in place of what intercepts commands, and return that."""
+    earlier = vars(conn).pop("_execute_command", None)
+    if send is not None:
+        vars(conn)["_execute_command"] = send
+    return earlier
+
+
 def stop_intercepting(conn: Connection) -> None:
     del vars(conn)["_execute_command"]
 

@@ -106,9 +106,13 @@ class Reset:
             self._unread, self._unsent = self._unread + 1, []
             while not self.take_replies():
                 await private.wait_for_reply(conn)
-            # The server drops an empty statement here, where it would refuse one sent alone.
-            if not self._unsent and self._last_reply[_STATUS_OFFSET] & SERVER_MORE_RESULTS_EXISTS:
+            if not self._unsent and has_more_results(self._last_reply):
                 private.count_reply(conn)
                 return
         await self.finish()
         await private.send_command(conn, command, sql)
+
+
+def has_more_results(reply: bytes) -> bool:
+    """False ahead of an empty statement, which the server drops, though it refuses one alone."""
+    return bool(reply[_STATUS_OFFSET] & SERVER_MORE_RESULTS_EXISTS)

@@ -57,6 +57,7 @@ class Session:
 
         # Set by a borrower's doings, and cleared by `restore_client`.
         self.needs_cleanup = False  # any of the rest is set
+        self.is_reading = False  # a reader's statement has run, which only the reset undoes
         self.status_is_stale = False  # an error packet does not say whether a transaction is open
         self._unchecked_error: int | None = None  # one that may have ended the transaction
         self._has_lost_work = False
@@ -78,8 +79,9 @@ class Session:
         await self._writes.start()
         await self._apply(settings)
 
-    async def mark_baseline(self, state: Baseline | None, status: int) -> None:
-        self.baseline = state  # None if the pool only rolls back
+    async def mark_baseline(self, state: Baseline | None, status: int, is_for_reads: bool) -> None:
+        self.baseline = None if is_for_reads else state  # None if the pool only rolls back
+        self.read_baseline = state
         self.clean_status = status
         self._charset = self.conn.character_set_name()
         if state is None:
@@ -314,7 +316,7 @@ class Session:
                 setattr(self.conn, name, value)
         if self._old_attributes or self._old_variables:
             private.use_charset(self.conn, self._charset)
-        self.needs_cleanup = self.status_is_stale = self._has_lost_work = False
+        self.needs_cleanup = self.status_is_stale = self._has_lost_work = self.is_reading = False
         self._unchecked_error = None
         self.open_streams, self.statements = set(), set()
         self._old_attributes, self._old_variables = {}, {}

@@ -1,0 +1,94 @@
+"""A reader's statement, in one round trip.
+
+START TRANSACTION READ ONLY is not enough: DDL, a second statement or a procedure can commit, and
+then write. The server lets nothing commit an XA transaction, so a read runs in one that is
+read-only. That is begun in the statement's own command, where the server stops at the first
+failure. It is never prepared, and the session reset rolls it back.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from asyncmy import errors
+from asyncmy.constants.COMMAND import COM_QUERY
+from asyncmy.constants.ER import NOT_SUPPORTED_YET
+
+from asyncpool.drivers.asyncmy import baseline, private
+from asyncpool.drivers.asyncmy.baseline import Settings
+from asyncpool.drivers.asyncmy.reset import has_more_results
+from asyncpool.drivers.asyncmy.session import IN_TRANSACTION, Session, error_code
+
+T = TypeVar("T")
+
+_SQL_MODE = baseline.system_variable("sql_mode")
+_BEGIN = "XA START '{}'"
+# For a Galera cluster, which has no XA. Only an explicit READ WRITE gets past these.
+_BEGIN_WITHOUT_XA = ("SET SESSION TRANSACTION READ ONLY", "START TRANSACTION")
+
+
+async def read(
+    session: Session, statement: Callable[[], Awaitable[T]], settings: Settings, pipelining: bool
+) -> T:
+    """Await `statement` with writes refused, and start the reset if the session has one."""
+    conn, state, opening = session.conn, session.read_baseline, []
+    if conn.server_status & IN_TRANSACTION:
+        await session.commit()  # what the setup hook began
+    session.is_reading = session.needs_cleanup = True
+    if settings.charset or _SQL_MODE in settings.variables:  # asyncmy encodes arguments by these
+        await session.change_settings(settings)
+    elif settings.variables:
+        opening.append(baseline.set_statement(settings.variables))
+    name = secrets.token_hex(16)
+    room = state.room_after_prefix if state and pipelining else 0
+    ending = ""
+
+    async def begin_and_send(command: int, sql: str | bytes) -> None:
+        nonlocal ending
+        private.swap_interceptor(conn, earlier)
+        try:
+            ending = f"XA END '{name}'; XA ROLLBACK '{name}'"
+            begin = ("SET TRANSACTION READ ONLY", _BEGIN.format(name))
+            await _send_behind(conn, (*opening, *begin), command, sql, room)
+        except errors.Error as error:
+            if error_code(error) != NOT_SUPPORTED_YET:
+                raise
+            ending = "ROLLBACK"
+            await _send_behind(conn, (*opening, *_BEGIN_WITHOUT_XA), command, sql, room)
+
+    earlier = private.swap_interceptor(conn, begin_and_send)
+    try:
+        result = await statement()
+    finally:
+        if not ending:  # it failed before it sent anything
+            private.swap_interceptor(conn, earlier)
+    if state is not None:
+        session.send_reset()
+    else:  # the connection will be closed, but the tables' locks should not wait for that
+        await conn.query(ending)
+    return result
+
+
+async def _send_behind(
+    conn: private.Connection, opening: Sequence[str], command: int, sql: str | bytes, room: int
+) -> None:
+    """Send a command once `opening` has worked: as part of it, if the two fit in `room`."""
+    encoding = private.encoding_of(conn)
+    prefix = f"{';'.join(opening)};".encode(encoding)
+    body = sql.encode(encoding) if isinstance(sql, str) else sql
+    if command == COM_QUERY and len(prefix) + len(body) < room:
+        await private.send_command(conn, command, prefix + body)
+        for _ in opening:
+            while (replies := private.take_replies(conn, 1)) is None:
+                await private.wait_for_reply(conn)
+            if replies[0][0]:
+                errors.raise_mysql_exception(replies[0])
+            private.count_reply(conn)
+        if replies and has_more_results(replies[0]):
+            return
+    else:
+        for each in opening:
+            await conn.query(each)
+    await private.send_command(conn, command, sql)
