@@ -112,15 +112,12 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
             prepares = session.statements.is_in_use
             session.pipeline.reset = messages.shared_reset(statements, plans.missed_query, prepares)
         session.mark_baseline()
-        session.awaited_because = _why_not_pipelined(session, config)
+        session.awaited_because = super()._why_not_pipelined(session)
         if session.awaited_because is None and config.reset == "session":
             await session.prepare_pipelined_reset()
 
-    def describe(self, conn: Connection) -> dict[str, str]:
-        why = conn.session.awaited_because
-        if callable(self.config.reset):
-            why = "reset is a function"
-        return {"reset": f"awaited: {why}" if why else "pipelined"} | super().describe(conn)
+    def _why_not_pipelined(self, session: Session) -> str | None:
+        return session.awaited_because
 
     async def close(self, conn: Connection) -> None:
         try:
@@ -297,15 +294,3 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
 def _forget_transaction(conn: Connection) -> None:
     if not conn.session.pipeline.opening:  # or its BEGIN is still to be sent
         private.set_transaction(conn, None)
-
-
-def _why_not_pipelined(session: Session, config: Config) -> str | None:
-    if not config.pipelining:
-        return "pipelining is off"
-    if session.pooler:
-        return "a pooler or proxy stands before the server"
-    if session.other_server:
-        return f"the server is {session.other_server}"
-    if session.baseline.init_objects or session.baseline.prepared:  # checking takes an answer
-        return "init left locks, cursors, prepared statements or temporary objects"
-    return None

@@ -6,11 +6,9 @@ import functools
 import re
 from collections.abc import Sequence
 
-from asyncpool.drivers.postgres import BEGIN_RESET
+from asyncpool.drivers.postgres.baseline import BEGIN_RESET, GUARD_MESSAGE
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, TEMP_QUERY
 
-#: How a guard's error starts. A guard fails on purpose, by reading a setting of this name.
-GUARD_MESSAGE = "asyncpool will repeat this reset, as "
 RAN_PREPARE = "a function ran PREPARE"
 RAN_PLPGSQL = "the session has begun to run functions"
 _HAS_RUN_PLPGSQL = "pg_catalog.current_setting('plpgsql.variable_conflict', true) IS NOT NULL"

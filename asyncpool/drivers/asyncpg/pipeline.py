@@ -24,18 +24,18 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import Context
 from typing import TYPE_CHECKING, NoReturn
 
 import asyncpg
 
 from asyncpool.drivers.asyncpg import messages, private
 from asyncpool.drivers.asyncpg.messages import SYNC, statement
+from asyncpool.drivers.postgres.baseline import GUARD_MESSAGE
+from asyncpool.drivers.postgres.flush import FlushTimer
 
 if TYPE_CHECKING:
     from asyncpool.drivers.asyncpg.session import Session
 
-_FLUSH_AFTER = 0.01
 _ATTEMPTS = 3
 _READY = b"Z\0\0\0\5"
 _IDLE, _FAILED = _READY + b"I", _READY + b"E"
@@ -78,8 +78,7 @@ class Pipeline(asyncio.BufferedProtocol):
         self.is_unreported = False
         self._unsent = b""  # a ROLLBACK, which `_owed` counts already
         self._needs_sync = False  # nothing has followed a ROLLBACK
-        self._deferrals = 0
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer = FlushTimer(self._flush_unused)
 
         # The prefix in flight.
         self._owed = 0  # CommandCompletes still to come
@@ -132,16 +131,14 @@ class Pipeline(asyncio.BufferedProtocol):
 
     def defer_reset(self, form: Sequence[bytes]) -> None:
         """Reset the session before it does anything else. It must be idle."""
+        self._timer.start(not self._due)
         if not self._due:
             self._due = form
-            self._deferrals += 1
         elif _BEGIN_SETUP in self._due:
             self._due = self.reset.discarding  # it does all that any other would have
         elif self._due is not self.reset.discarding and form is not self.reset.usual:
             self._due = form  # it does more than the one that is due
         self.is_unreported = True
-        if self._timer is None:
-            self._flush_later()
 
     def defer_begin(self, statements: Sequence[bytes]) -> None:
         """Begin a transaction with `statements` ahead of the next write. It must be idle."""
@@ -174,9 +171,7 @@ class Pipeline(asyncio.BufferedProtocol):
         self._sent_reset = self._sent_opening = ()
         self._tail, self._owed, self._needs_sync = _IDLE, 1, True
         self._unsent = _ROLLBACK
-        self._deferrals += 1
-        if self._timer is None:
-            self._flush_later()
+        self._timer.start(postpone=True)
 
     def send_rollback(self) -> None:
         """Send the ROLLBACK alone, unless another write has taken it along."""
@@ -193,20 +188,12 @@ class Pipeline(asyncio.BufferedProtocol):
             self._send_prefix(SYNC)
 
     def stop_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
+        self._timer.cancel()
 
-    def _flush_later(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(
-            _FLUSH_AFTER, self._flush_if_unused, self._deferrals, context=Context()
-        )
-
-    def _flush_if_unused(self, deferrals: int) -> None:
-        self._timer = None
-        if deferrals == self._deferrals:
-            self.flush()
+    def _flush_unused(self) -> None:
+        self.flush()
         if (self._due or self._needs_sync) and not self._transport.is_closing():
-            self._flush_later()
+            self._timer.start()
 
     # What asyncpg calls.
 
@@ -355,7 +342,7 @@ class Pipeline(asyncio.BufferedProtocol):
             return error
 
         # A guard has failed, or a function has dropped the reset's statements.
-        _, _, rest = error.partition(messages.GUARD_MESSAGE.encode())
+        _, _, rest = error.partition(GUARD_MESSAGE.encode())
         reason = rest.partition(b'"')[0].partition(b"\0")[0].decode(errors="replace")
         self._session.clear_statement_cache()
         if reason:

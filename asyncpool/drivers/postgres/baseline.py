@@ -12,6 +12,8 @@ from asyncpool.drivers.postgres.settings import in_settable_order, set_config_ca
 
 #: Starts a reset, whatever isolation level the borrower made the default.
 BEGIN_RESET = "BEGIN ISOLATION LEVEL READ COMMITTED"
+#: How a guard's error starts. A guard fails a reset on purpose, by reading a setting of this name.
+GUARD_MESSAGE = "asyncpool will repeat this reset, as "
 
 _DOTTED_NAME = r"[A-Za-z_][\w$]*(?:\.[A-Za-z_][\w$]*)+"
 _SETTING_FUNCTIONS = (

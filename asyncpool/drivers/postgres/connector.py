@@ -267,10 +267,26 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
     async def unlock(self, conn: Conn, key: int) -> None:
         await self._session(conn).run(locks.unlock_query(key))
 
+    def _why_not_pipelined(self, session: Session) -> str | None:
+        """Why resets and BEGINs cannot travel with the next statement, or None if they can."""
+        if not self.config.pipelining:
+            return "pipelining is off"
+        if session.pooler:
+            return "a pooler or proxy stands before the server"
+        if session.other_server:
+            return f"the server is {session.other_server}"
+        if session.baseline.init_objects or session.baseline.prepared:  # checking takes an answer
+            return "init left locks, cursors, prepared statements or temporary objects"
+        return None
+
     def describe(self, conn: Conn) -> dict[str, str]:
         """What the pool has found out about a connection, by heading."""
         session, config = self._session(conn), self.config
-        facts = {"pooler": f"yes, in {session.pooler} mode" if session.pooler else "none"}
+        why = "reset is a function" if callable(config.reset) else self._why_not_pipelined(session)
+        facts = {
+            "reset": f"awaited: {why}" if why else "pipelined",
+            "pooler": f"yes, in {session.pooler} mode" if session.pooler else "none",
+        }
         if session.pooler == "transaction":
             facts["reset"] = "rollback only: the pooler shares server sessions among its clients"
             if not config.pgbouncer:

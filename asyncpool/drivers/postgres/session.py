@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from asyncpool.drivers.failover import WriteAccess
-from asyncpool.drivers.postgres.baseline import Baseline
+from asyncpool.drivers.postgres.baseline import Baseline, Fetch
 from asyncpool.drivers.postgres.plans import Plans
 from asyncpool.drivers.postgres.quoting import identifier
 
@@ -71,17 +71,18 @@ class PostgresSession(ABC):
         [(pid,)] = await self.fetch("SELECT pg_catalog.pg_backend_pid()")
         return int(pid)
 
-    async def drop_prepared(self, is_borrowers: Callable[[str], bool]) -> set[str]:
+    async def drop_prepared(
+        self, is_borrowers: Callable[[str], bool], fetch: Fetch | None = None
+    ) -> set[str]:
         """Drop what a borrower prepared, in SQL or by name. Returns the names that were there."""
-        rows = await self.fetch(
-            "SELECT name, from_sql::text FROM pg_catalog.pg_prepared_statement()"
-        )
+        fetch = fetch or self.fetch
+        rows = await fetch("SELECT name, from_sql::text FROM pg_catalog.pg_prepared_statement()")
         present = {name for name, _ in rows}
         if not self.baseline.prepared <= present:
             raise RuntimeError("a borrower dropped a statement that init had prepared")
         for name, from_sql in rows:
             if (from_sql == "true" or is_borrowers(name)) and name not in self.baseline.prepared:
-                await self.run(f"DEALLOCATE {identifier(name)}")
+                await fetch(f"DEALLOCATE {identifier(name)}")
         return present
 
     async def check_init_objects(self) -> None:

@@ -54,6 +54,8 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         self.pool_options = self._factory.pool_options
         self._host_count = 1
         self._effects = Effects()
+        self._is_own_class = connection_class is not psycopg.AsyncConnection
+        self._is_libpq_used = False
 
     def _connect_arguments(
         self, config: Config, given: Mapping[str, Any], *, transaction_mode: bool
@@ -74,7 +76,22 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
 
     async def _open(self, arguments: Mapping[str, Any]) -> Connection:
         conn = await self._factory.connect(arguments, self.config.connect_timeout)
-        return Session(conn, self.config.cleanup_timeout).conn
+        return Session(conn, self.config.cleanup_timeout, self._on_libpq_use).conn
+
+    def _on_libpq_use(self) -> None:
+        if not self._is_libpq_used:
+            self._is_libpq_used = True
+            for session in self._sessions:
+                session.prefix.is_allowed = False
+
+    def _why_not_pipelined(self, session: Session) -> str | None:
+        if self._is_libpq_used:
+            return "a borrower has called libpq itself"
+        if self._is_own_class:
+            return "a connection class of your own can call libpq unseen"
+        if not psycopg.capabilities.has_pipeline():
+            return "libpq is older than version 14"
+        return super()._why_not_pipelined(session)
 
     def _session(self, conn: Connection) -> Session:
         pooled: PooledConnection = conn  # type: ignore[assignment]
@@ -90,6 +107,8 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
             with contextlib.suppress(psycopg.errors.InsufficientPrivilege):
                 if await session.fetch(f"{_FOREIGN_TABLES} LIMIT 1"):
                     session.writes_query = _WRITES_WITH_FOREIGN_TABLES
+        if self._why_not_pipelined(session) is None:
+            session.prefix.allow()
         session.mark_baseline(unlock=not self.keeps_advisory_locks)
 
     async def close(self, conn: Connection) -> None:
@@ -121,7 +140,8 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
 
     def try_reset(self, conn: Connection, whole_session: bool) -> bool:
         session = self._session(conn)
-        if whole_session and session.pooler != "transaction":
+        resets = whole_session and session.pooler != "transaction"
+        if resets and not session.prefix.is_allowed:
             return False
         if (
             conn.pgconn.transaction_status != IDLE
@@ -130,10 +150,13 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         ):
             return False
         self._end_lease(session)
-        return True
+        return not resets or session.try_defer_reset()
+
+    def flush(self, conn: Connection) -> None:
+        self._session(conn).prefix.flush()
 
     def _end_lease(self, session: Session) -> None:
-        statements = session.statements
+        statements, session.prefix.opening = session.statements, ()
         statements.end_lease()
         if session.is_altered and session.restore_client() > 0:
             message = "%s: a connection was released with a notify handler, which has been removed"
@@ -144,8 +167,9 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         statements.is_listening = False
 
     def in_transaction(self, conn: Connection) -> bool:
-        status = conn.pgconn.transaction_status
-        return self._session(conn).may_have_written if status == BROKEN else status != IDLE
+        session = self._session(conn)
+        status = session.status
+        return session.may_have_written if status == BROKEN else status != IDLE
 
     async def has_uncommitted_writes(self, conn: Connection) -> bool:
         session = self._session(conn)
@@ -183,7 +207,7 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         """The reset goes in the same message, which is sent even if the loop then stops."""
         self._end_lease(session)
         if self._resets_session(session):
-            return await session.reset(f"{sql}; ")
+            return await session.await_reset(f"{sql}; ")
         session.statements.note(Effect.END)
         return await session.run(sql)
 
@@ -195,7 +219,7 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
     async def _reset_to_baseline(self, conn: Connection) -> None:
         session = self._session(conn)
         if not session.is_reset:
-            await session.reset()
+            await session.await_reset()
         session.is_reset = False
         session.waiter.raise_if_closed()
 
@@ -221,18 +245,25 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
     ) -> None:
         session = self._session(conn)
         sql, values = postgres.local_settings(settings) if settings else ("", [])
-        if conn.pgconn.transaction_status != IDLE:
+        if session.status != IDLE:
             await conn.commit()  # what the setup hook, or the borrower, began
-        opening = private.begin_statement(conn)
+        opening = [private.begin_statement(conn)]
         if readonly or isolation or deferrable:
             modes = postgres.transaction_modes(readonly, isolation, deferrable)
-            opening += f"; SET TRANSACTION {modes}"
+            opening.append(f"SET TRANSACTION {modes}")
         plans = session.statements.plans
         if settings and plans is not None and plans.begin(postgres.setting_texts(settings)):
-            opening += f"; {DISCARD_PLANS}"
-        await session.run(opening)
-        if settings:
-            await session.run(sql, values)
+            opening.append(DISCARD_PLANS)
+        if not session.prefix.is_allowed:
+            await session.run("; ".join(opening))
+            if settings:
+                await session.run(sql, values)
+            return
+        session.waiter.raise_if_closed()
+        last = [(sql.encode(), session.encode(values))] if settings else []
+        session.prefix.opening = [*((text.encode(), None) for text in opening), *last]
+        if settings or isolation or opening[0] != "BEGIN":  # which the server may refuse
+            await session.catch_up()
 
     async def commit(self, conn: Connection) -> None:
         await conn.commit()
@@ -258,6 +289,7 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
             if channel not in session.baseline.channels:
                 await session.run(f"UNLISTEN {name}")
 
+        await session.catch_up()
         session.alter()
         session.pgconn.notify_handler = on_notification
         await session.run(f"LISTEN {name}")

@@ -137,6 +137,11 @@ class PgConn(Dependent[pq.abc.PGconn]):
 
     _ONLY_READ = frozenset(("parameter_status", "info", "get_error_message"))
 
+    @property
+    def transaction_status(self) -> int:
+        self._peek()
+        return _session(self).status
+
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._peek(), name)
         if name == "socket" or (callable(value) and name not in self._ONLY_READ):
@@ -146,9 +151,7 @@ class PgConn(Dependent[pq.abc.PGconn]):
 
     def _use(self) -> pq.abc.PGconn:
         pgconn = super()._use()
-        session = _session(self)
-        session.alter()
-        session.waiter.share(True)
+        _session(self).hand_over_libpq()
         return pgconn
 
 
@@ -179,7 +182,9 @@ class ServerCursor(Cursor):
 
     async def execute(self, *args: Any, **kwargs: Any) -> Any:
         self._peek()
-        await _session(self).waiter.finish_cancel()  # which may have a pipeline to leave
+        session = _session(self)
+        async with session.conn.lock:  # another task's statement may have a pipeline to leave
+            await session.waiter.finish_cancel()  # and so may a cancelled one
         return await self._track(self._peek().execute(*args, **kwargs))
 
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import _AsyncGeneratorContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 import psycopg
-from psycopg import errors, generators, pq, waiting
+from psycopg import _preparing, errors, generators, pq, waiting
 from psycopg.abc import PQGen
 from psycopg.adapt import AdaptersMap
 from psycopg.pq.abc import PGresult
 
 if TYPE_CHECKING:
+    from asyncpool.drivers.psycopg.pipeline import Prefix
     from asyncpool.drivers.psycopg.statements import Statements
 
 __all__ = ["generators"]
@@ -29,6 +31,17 @@ WAIT_TO_READ = waiting.WAIT_R
 #: An exchange that yields this goes on at once.
 PAUSE = waiting.WAIT_W
 
+_PREPARED, _UNPREPARED = _preparing.Prepare.YES, _preparing.Prepare.NO
+_is_query = re.compile(rb"\s*(?:select|insert|update|delete|with)\b", re.I).match
+_ONLY_BEGIN = frozenset(
+    f"{owner}._{name}_gen"
+    for owner, names in {
+        "BaseConnection": "commit rollback set_autocommit set_isolation_level set_read_only",
+        "BaseTransaction": "enter",
+    }.items()
+    for name in names.split()
+)
+
 
 class Query(Protocol):
     """A statement as psycopg sends it."""
@@ -42,9 +55,13 @@ class Hooked(psycopg.AsyncConnection[Any]):
     """Tells `hooks` of its own and its cursors' statements, which no public callback does."""
 
     hooks: Statements
+    prefix: Prefix
     _pool = None  # with this attribute, psycopg does not warn if a program exits with it open
 
     def _exec_command(self, command: Any, *args: Any, **kwargs: Any) -> PQGen[PGresult | None]:
+        if self.prefix.takes(command):
+            yield from self.prefix.begin(command)
+            return None
         try:
             self.hooks.before_command(command)
         except Exception:
@@ -72,6 +89,17 @@ def _hooked_cursor(base: Any) -> Any:
         start: PQGen[None] = base._start_query(self, query)
         return start if first is None else _one_after_another(first, start)
 
+    def execute_gen(self: Any, *args: Any, **kwargs: Any) -> PQGen[None]:
+        gen: PQGen[None] = base._execute_gen(self, *args, **kwargs)
+        self._conn.prefix.carrier = gen
+        return gen
+
+    def maybe_prepare_gen(self: Any, query: Query, **options: Any) -> PQGen[None]:
+        alone: PQGen[None] = base._maybe_prepare_gen(self, query, **options)
+        return (
+            _behind_prefix(self, query, alone, **options) if self._conn.prefix.is_pending else alone
+        )
+
     def convert_query(self: Any, *args: Any, **kwargs: Any) -> Query:
         query: Query = base._convert_query(self, *args, **kwargs)
         self._conn.hooks.on_send(query)
@@ -85,15 +113,51 @@ def _hooked_cursor(base: Any) -> Any:
         "__slots__": (),
         "__module__": base.__module__,
         "_start_query": start_query,
+        "_execute_gen": execute_gen,
+        "_maybe_prepare_gen": maybe_prepare_gen,
         "_convert_query": convert_query,
         "_check_results": check_results,
     }
     return type(base.__name__, (base,), members)
 
 
+def _behind_prefix(
+    cursor: Any,
+    query: Query,
+    alone: PQGen[None],
+    prepare: bool | None = None,
+    binary: bool | None = None,
+) -> PQGen[None]:
+    """Do what `alone` would, in one write with the prefix if the statement allows that."""
+    conn, send = cursor._conn, None
+    state, name = cursor._get_prepared(query, prepare)
+    if state is _PREPARED:
+        send = functools.partial(cursor._send_query_prepared, name, query, binary=binary)
+    elif state is _UNPREPARED and _fits_pipeline(query):
+        send = functools.partial(cursor._execute_send, query, force_extended=True, binary=binary)
+    results = yield from conn.prefix.execute(send)
+    if results is None:
+        return (yield from alone)
+    key = conn._prepared.maybe_add_to_cache(query, state, name)
+    conn._prepared.validate(key, state, name, results)
+    cursor._check_results(results)
+    cursor._set_results(results)
+
+
+def _fits_pipeline(query: Query) -> bool:
+    """A pipeline takes no COPY, and no script or other text that needs the simple protocol."""
+    text = bytes(query.query).rstrip(b"; \t\r\n")
+    return bool(_is_query(text)) and bool(query.types or not (b";" in text or b"$" in text))
+
+
 def _one_after_another(first: PQGen[None], second: PQGen[None]) -> PQGen[None]:
     yield from first
     yield from second
+
+
+def only_begins(gen: PQGen[Any]) -> bool:
+    """Whether an exchange, outside any transaction, sends nothing or starts with BEGIN."""
+    return getattr(gen, "__qualname__", None) in _ONLY_BEGIN
 
 
 def is_entering_pipeline(conn: Connection) -> bool:
@@ -162,6 +226,11 @@ def prepared_names(conn: Connection) -> dict[Any, bytes]:
     return conn._prepared._names
 
 
+def has_statements_to_drop(conn: Connection) -> bool:
+    """Whether psycopg has taken some out of its cache, and has yet to tell the server."""
+    return bool(conn._prepared._to_flush)
+
+
 def set_cache_key(conn: Connection, key: Callable[[Query], Hashable]) -> None:
     """Decide which executions share a prepared statement."""
     vars(conn._prepared)["key"] = key
@@ -173,11 +242,12 @@ def _check_names() -> None:
     needed: dict[Any, str] = {
         conn: "_adapters _autocommit _closed _exec_command _get_tx_start_command _notice_handlers "
         "_notify_handlers _pipeline _prepared _try_cancel",
-        getattr(conn, "_prepared", None): "_names key",
-        psycopg.AsyncCursor: "_check_results _conn _convert_query _start_query",
+        getattr(conn, "_prepared", None): "_names _to_flush key maybe_add_to_cache validate",
+        psycopg.AsyncCursor: "_check_results _conn _convert_query _execute_gen _execute_send "
+        "_get_prepared _maybe_prepare_gen _send_query_prepared _set_results _start_query",
         psycopg.AsyncPipeline(conn): "_exit level",
         errors: "error_from_result",
-        generators: "copy_from execute fetch send",
+        generators: "copy_from execute fetch fetch_many send",
     }
     missing = [
         name for of, names in needed.items() for name in names.split() if not hasattr(of, name)

@@ -26,7 +26,7 @@ async def read(
 ) -> None:
     """Execute `sql` on `cursor` between BEGIN READ ONLY and ROLLBACK."""
     conn, plans = session.conn, session.statements.plans
-    if session.pgconn.transaction_status != IDLE:
+    if session.status != IDLE:
         await conn.commit()  # what the setup hook began
     opening = [f"{private.begin_statement(conn)} READ ONLY"]
     ending, was_autocommit = read_ending(session, config), conn.autocommit

@@ -10,25 +10,19 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 import psycopg
-from psycopg import pq
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from asyncpool.drivers import postgres
-from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP
 from asyncpool.drivers.postgres.session import PostgresSession
 from asyncpool.drivers.psycopg import private
 from asyncpool.drivers.psycopg.cancel import request_cancel
+from asyncpool.drivers.psycopg.pipeline import Prefix
+from asyncpool.drivers.psycopg.reset import Reset
 from asyncpool.drivers.psycopg.statements import Statements
-from asyncpool.drivers.psycopg.waiter import ACTIVE, BROKEN, IDLE, IN_TRANSACTION, Waiter
+from asyncpool.drivers.psycopg.waiter import ACTIVE, BROKEN, FAILED, IDLE, IN_TRANSACTION, Waiter
 
 Result = TypeVar("Result")
-
-_FAILED = int(pq.ExecStatus.FATAL_ERROR)
-# A message is one transaction. If read-only, it would wait when left serializable and deferrable.
-_PLAIN_ISOLATION = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
-# Planning the check that opens a reset is half of its work, so it is prepared when others are.
-_CHECK_NAME = "asyncpool_check"
 
 
 class PooledConnection(private.Hooked):
@@ -38,9 +32,13 @@ class PooledConnection(private.Hooked):
 
     def wait(self, gen: PQGen[Result], *args: Any, **limits: Any) -> Any:
         if args or limits:  # only `notifies` has them, and they differ between versions
-            self.session.note_exchange()
-            return self.session.waiter.wait_in_psycopg(super().wait(gen, *args, **limits))
+            return self._wait_in_psycopg(gen, *args, **limits)
         return self.session.wait(gen)
+
+    async def _wait_in_psycopg(self, gen: PQGen[Result], *args: Any, **limits: Any) -> Result:
+        await self.session.catch_up()
+        self.session.note_exchange()
+        return await self.session.waiter.wait_in_psycopg(super().wait(gen, *args, **limits))
 
     async def stop_statement(self) -> None:
         waiter = self.session.waiter
@@ -54,7 +52,7 @@ class PooledConnection(private.Hooked):
 
     async def close(self) -> None:
         private.mark_closed(self)
-        self.session.waiter.drop()
+        self.session.abort()
 
 
 @functools.cache
@@ -67,17 +65,20 @@ def _pooled(base: type[private.Connection]) -> type[PooledConnection]:
 class Session(PostgresSession):
     """What the pool keeps beside one connection."""
 
-    def __init__(self, conn: Any, cancel_timeout: float) -> None:
+    reset: Reset  # once the baseline is set, if the session is our own
+
+    def __init__(self, conn: Any, cancel_timeout: float, on_libpq_use: Callable[[], None]) -> None:
         conn.__class__ = _pooled(conn.__class__)
         conn.session = self
         self.conn: PooledConnection = conn
         self.pgconn = self.conn.pgconn
         self.waiter = Waiter(conn, cancel_timeout)
-        self.statements = self.conn.hooks = Statements(conn, self._fetch)
+        self.prefix = self.conn.prefix = Prefix(self)
+        self.statements = self.conn.hooks = Statements(conn, self._fetch_behind_prefix)
         self.statements.record = lambda texts: self.init_texts.extend(texts)
+        self._on_libpq_use = on_libpq_use
         self.writes_query = postgres.WRITES_QUERY
         self.is_reset = False  # and nothing has been sent since
-        self._last_prepared: tuple[bytes | None, int] | None = None  # as of the last comparison
 
         # Set by a borrower's doings.
         self.is_altered = False
@@ -95,31 +96,65 @@ class Session(PostgresSession):
 
     def clear_statement_cache(self) -> None:
         self.statements.names.clear()
+        self.statements.has_strays = True
 
     def abort(self) -> None:
+        self.prefix.stop_timer()
         self.waiter.drop()
+
+    @property
+    def status(self) -> int:
+        """libpq's transaction status, as it would be if nothing had been deferred."""
+        status: int = self.pgconn.transaction_status
+        if status == BROKEN or not self.prefix.is_pending or self.pgconn.pipeline_status:
+            return status
+        return IN_TRANSACTION if self.prefix.opening else IDLE
 
     def wait(self, gen: PQGen[Result]) -> Awaitable[Result]:
         """Run an exchange, whether psycopg's or the pool's."""
-        if self.waiter.cancel_task is not None or private.is_entering_pipeline(self.conn):
+        if (
+            self.waiter.cancel_task is not None
+            or private.is_entering_pipeline(self.conn)
+            or self.prefix.holds_up(gen)
+        ):
             return self._wait_when_ready(gen)
         self.note_exchange()
         return self.waiter.wait(gen)
 
     async def _wait_when_ready(self, gen: PQGen[Result]) -> Result:
         await self.waiter.finish_cancel()
+        if self.prefix.holds_up(gen):
+            await self.catch_up()
         self.note_exchange()
         if private.is_entering_pipeline(self.conn):
             # Two exchanges, as one that is cancelled is still finished, and nothing would leave it.
             await self.waiter.wait(self.statements.before_pipeline())
         return await self.waiter.wait(gen)
 
+    async def catch_up(self) -> None:
+        """Have all that was deferred sent, and wait for the answer."""
+        await self.waiter.finish_cancel()
+        if self.prefix.is_pending:
+            self.note_exchange()
+            await self.waiter.wait(self.prefix.catch_up())
+
+    def hand_over_libpq(self) -> None:
+        """Let the borrower call libpq itself. Those calls cannot await what was deferred."""
+        self.alter()
+        self._on_libpq_use()
+        waiter = self.waiter
+        waiter.block()
+        if self.prefix.is_pending and self.pgconn.transaction_status not in (ACTIVE, BROKEN):
+            waiter.start(self.prefix.catch_up())
+            waiter.block()
+        waiter.share(True)
+
     def note_exchange(self) -> None:
         """Say that an exchange is about to start."""
         self.is_reset = False
         status = self.pgconn.transaction_status
         if status == IDLE:
-            self.may_have_written = self.statements.has_work = False
+            self.may_have_written, self.statements.has_work = bool(self.prefix.opening), False
         # Outside a pipeline, an exchange on an active connection continues a stream or a COPY.
         elif status == IN_TRANSACTION or (status == ACTIVE and self.pgconn.pipeline_status):
             self.may_have_written = True
@@ -128,30 +163,35 @@ class Session(PostgresSession):
 
     async def run(self, sql: str, values: list[str] | None = None) -> list[PGresult]:
         """Run the pool's own SQL, in no transaction but one that is open already."""
-        return await self.wait(self._run(sql, values))
+        return await self.wait(self.run_steps(sql, values))
 
     async def fetch(self, sql: str) -> list[list[str | None]]:
-        return await self.wait(self._fetch(sql))
+        return await self.wait(self.fetch_steps(sql))
 
-    def _attempt(self, send: Callable[..., None], *arguments: Any) -> PQGen[list[PGresult]]:
-        send(*arguments)
-        results: list[PGresult] = yield from private.generators.execute(self.pgconn)
-        return results
+    def encode(self, values: list[str]) -> list[bytes]:
+        encoding = self.conn.info.encoding
+        return [value.encode(encoding) for value in values]
 
-    def _run(self, sql: str, values: list[str] | None = None) -> PQGen[list[PGresult]]:
-        pgconn = self.pgconn
+    def run_steps(self, sql: str, values: list[str] | None = None) -> PQGen[list[PGresult]]:
+        """`run`, as part of another exchange."""
         if values:
-            encoded = [value.encode(self.conn.info.encoding) for value in values]
-            results = yield from self._attempt(pgconn.send_query_params, sql.encode(), encoded)
+            self.pgconn.send_query_params(sql.encode(), self.encode(values))
         else:
-            encoding = "ascii" if sql.isascii() else self.conn.info.encoding
-            results = yield from self._attempt(pgconn.send_query, sql.encode(encoding))
-        if results[-1].status == _FAILED:  # an error ends the message
+            self.pgconn.send_query(
+                sql.encode("ascii" if sql.isascii() else self.conn.info.encoding)
+            )
+        results: list[PGresult] = yield from private.generators.execute(self.pgconn)
+        if results[-1].status == FAILED:  # an error ends the message
             raise private.error_from(results[-1], self.conn.info.encoding)
         return results
 
-    def _fetch(self, sql: str) -> PQGen[list[list[str | None]]]:
-        results = yield from self._run(sql)
+    def _fetch_behind_prefix(self, sql: str) -> PQGen[list[list[str | None]]]:
+        yield from self.prefix.catch_up()
+        return (yield from self.fetch_steps(sql))
+
+    def fetch_steps(self, sql: str) -> PQGen[list[list[str | None]]]:
+        """`fetch`, as part of another exchange."""
+        results = yield from self.run_steps(sql)
         encoding = self.conn.info.encoding
 
         def text(result: PGresult, row: int, column: int) -> str | None:
@@ -181,9 +221,7 @@ class Session(PostgresSession):
         """Take the client's state as it is now for the baseline, and write the reset."""
         conn, plans = self.conn, self.statements.plans
         if plans is not None:
-            calls = self.baseline.unlock_calls if unlock else []
-            self._check_sql = _check(plans.missed_query, *calls)
-            self._reset_sql = "; ".join(self.baseline.reset_statements(unlock=False))
+            self.reset = Reset(self, plans, unlock=unlock)
         self.statements.record = None
         self.statements.is_listening = False
         conn.adapters  # noqa: B018  (psycopg makes them when they are first asked for)
@@ -253,63 +291,30 @@ class Session(PostgresSession):
         if self.is_busy:
             raise RuntimeError("the borrower left a pipeline or a COPY unfinished")
 
-    async def reset(self, first: str = "") -> list[PGresult]:
-        """Return the server's session to the baseline, in one round trip as a rule.
+    def try_defer_reset(self) -> bool:
+        """Leave the reset for the next statement, unless it is known to have more to do."""
+        statements, prefix = self.statements, self.prefix
+        assert statements.plans is not None
+        if (
+            statements.plans.always_checks
+            or statements.has_strays
+            or private.has_statements_to_drop(self.conn)
+            or not prefix.can_defer_reset()
+        ):
+            return False
+        self.reset.discards |= statements.reset()
+        if self.reset.discards:
+            return False
+        private.keep_notifications(self.conn, self.baseline.channels)
+        prefix.defer_reset()
+        return True
 
-        The statements in `first` go ahead in the same message, and so do their results.
-        """
-        pgconn, statements = self.pgconn, self.statements
-        discards = statements.reset()
-        if pgconn.parameter_status(b"default_transaction_read_only") != b"off":
-            first += _PLAIN_ISOLATION
-        check = f"EXECUTE {_CHECK_NAME}" if statements.is_check_prepared else self._check_sql
-        sql = f"{first}{check}; {self._reset_sql}; {DISCARD_PLANS if discards else ''}"
-        results = await self.wait(self._attempt(pgconn.send_query, sql.encode()))
-        if results[-1].status != _FAILED:
-            found = results[first.count(";")]
-        elif pgconn.transaction_status == IDLE:  # the check has gone, or the borrower set a timeout
-            again = f"{_PLAIN_ISOLATION}{self._reset_sql}; {DISCARD_PLANS}; {self._check_sql}"
-            found = (await self.run(again))[-1]
-            self._last_prepared = None
-        else:
-            raise private.error_from(results[-1], self.conn.info.encoding)
-        # A changed setting is no news after a SET, for which the plans have been discarded.
-        if (missed := found.get_value(0, 1)) and (missed == HAS_TEMP.encode() or not discards):
-            assert statements.plans is not None
-            statements.plans.always_checks = True
-            if not discards:
-                await self.run(DISCARD_PLANS)
-        prepared = found.get_value(0, 0)
-        if (prepared, len(statements.names)) != self._last_prepared:
-            await self._restore_prepared(prepared)
+    async def await_reset(self, first: str = "") -> list[PGresult]:
+        """Reset now. The statements in `first` go ahead, and so do their results."""
+        self.reset.discards |= self.statements.reset()
+        results = await self.wait(self.reset.run(first))
         if self.baseline.init_objects:
             await self.check_init_objects()
         private.keep_notifications(self.conn, self.baseline.channels)
-        self.is_reset = True
+        self.statements.has_strays, self.is_reset = False, True
         return results
-
-    async def _restore_prepared(self, prepared: bytes | None) -> None:
-        """Drop the statements that a borrower prepared by name, and forget those it dropped."""
-        cached, check = self.statements.names, _CHECK_NAME.encode()
-        present = set((prepared or b"").split())
-        self._last_prepared = None
-        self.statements.is_check_prepared = check in present
-        present.discard(check)
-        if present != set(cached.values()) or self.baseline.prepared:
-            for key in [key for key, name in cached.items() if name not in present]:
-                del cached[key]
-            ours = {name.decode() for name in (*cached.values(), check)}
-            await self.drop_prepared(lambda name: name not in ours)
-        elif self.statements.is_check_prepared or not cached:
-            self._last_prepared = (prepared, len(cached))
-        if cached and not self.statements.is_check_prepared:
-            prepare = self._attempt(self.pgconn.send_prepare, check, self._check_sql.encode())
-            self.statements.is_check_prepared = (await self.wait(prepare))[0].status != _FAILED
-
-
-@functools.lru_cache(maxsize=8)
-def _check(missed_query: str, *calls: str) -> str:
-    """Gives the prepared statements, with * for any made in SQL, and what `Plans` has missed."""
-    names = "pg_catalog.string_agg(CASE WHEN from_sql THEN '*' ELSE name END, ' ')"
-    columns = ", ".join((names, f"({missed_query})", *calls))
-    return f"SELECT {columns} FROM pg_catalog.pg_prepared_statement()"

@@ -44,8 +44,10 @@ class Statements:
         self.record: Callable[[Iterable[str]], None] | None = None  # hears what `init` sends
         #: Whether the transaction holds work for which the server assigns it no id.
         self.has_work = False
-        #: Whether the reset's own prepared statement exists, as far as is known.
-        self.is_check_prepared = False
+        #: The reset's own prepared statements that exist, as far as is known.
+        self.own_names: set[bytes] = set()
+        #: Whether a failure may have left the server with statements that `names` does not have.
+        self.has_strays = False
         #: Whether the borrower has run LISTEN, and has not yet asked for a notification.
         self.is_listening = False
         self._is_changed = False  # the scope has probably changed since the server was last asked
@@ -149,12 +151,13 @@ class Statements:
                 tag = result.command_status or b""
                 if tag in (b"DEALLOCATE ALL", b"DISCARD ALL"):  # which psycopg 3.2 does not notice
                     self.names.clear()
-                    self.is_check_prepared = False
+                    self.own_names.clear()
                 elif tag in (b"LISTEN", b"UNLISTEN"):
                     self.is_listening = tag == b"LISTEN"
                 elif not self.has_work and self._pgconn.transaction_status != IDLE:
                     self.has_work = _did_work(tag) is not None
                 continue
+            self.has_strays = True
             if self.plans is not None:
                 self.plans.note_error()
             state = result.error_field(pq.DiagnosticField.SQLSTATE) or b"25"
@@ -164,7 +167,7 @@ class Statements:
     def before_command(self, command: object) -> None:
         """Hear of a command of psycopg's own. If this raises, ROLLBACK is sent in its place."""
         if command == b"DEALLOCATE ALL":
-            self.is_check_prepared = False
+            self.own_names.clear()
         elif isinstance(command, bytes) and command.startswith((b"COMMIT", b"ROLLBACK")):
             self.note(Effect.END, command.decode("latin1"))
             self.commits_sent += command.startswith(b"COMMIT")

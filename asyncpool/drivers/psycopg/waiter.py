@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import selectors
 import socket
+import time
 from collections.abc import Awaitable
 from contextvars import Context, copy_context
 from typing import Any, TypeVar
@@ -33,6 +35,7 @@ ACTIVE = int(pq.TransactionStatus.ACTIVE)
 IN_TRANSACTION = int(pq.TransactionStatus.INTRANS)
 ABORTED = int(pq.TransactionStatus.INERROR)
 BROKEN = int(pq.TransactionStatus.UNKNOWN)
+FAILED = int(pq.ExecStatus.FATAL_ERROR)
 
 # A cancel request that overtakes its statement has no effect, so it is sent again after this.
 _CANCEL_AGAIN_AFTER = 0.1
@@ -51,7 +54,7 @@ class Waiter:
         self.fileno = conn.pgconn.socket
         #: How long a cancelled exchange may take to end, before the connection is dropped.
         self.cancel_timeout = cancel_timeout
-        self.cancel_task: asyncio.Task[None] | None = None
+        self.cancel_task: asyncio.Future[None] | None = None
         self._exchange: tuple[PQGen[Any], Context, asyncio.Future[Any]] | None = None
         self._registered_for = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -115,6 +118,26 @@ class Waiter:
             self._exchange = None
             self._unregister_if_unsafe()
 
+    def start(self, gen: PQGen[None]) -> None:
+        """Run an exchange in the background. If it fails, the connection is dropped."""
+        self.cancel_task = reply = Context().run(self._continue, gen, READ)
+        reply.add_done_callback(self._stopped, context=Context())
+        self._on_ready(None)
+
+    def block(self) -> None:
+        """Finish what `start` began, for a caller that cannot await."""
+        if self._exchange is None or (reply := self._exchange[2]) is not self.cancel_task:
+            return
+        deadline = time.monotonic() + self.cancel_timeout
+        while not reply.done():
+            with selectors.DefaultSelector() as selector:
+                selector.register(self.fileno, self._registered_for)
+                if ready := selector.select(deadline - time.monotonic()):
+                    self._on_ready(ready[0][1])
+                else:
+                    self.drop()
+        self._stopped(reply)
+
     async def wait_in_psycopg(self, waiting: Awaitable[Result]) -> Result:
         """Leave the socket to psycopg's own loop until `waiting` is done."""
         self._unregister()
@@ -144,7 +167,7 @@ class Waiter:
             Context().run(self._register, wanted)
         return reply
 
-    def _on_ready(self, ready: int) -> None:
+    def _on_ready(self, ready: int | None) -> None:
         if self._exchange is None or self._exchange[2].done():
             self._unregister()
             return
@@ -220,7 +243,7 @@ class Waiter:
         task.add_done_callback(self._stopped, context=Context())
         self.cancel_task = task
 
-    async def _stop(self, gen: PQGen[Any], after: asyncio.Task[None] | None) -> None:
+    async def _stop(self, gen: PQGen[Any], after: asyncio.Future[None] | None) -> None:
         async with asyncio.timeout(self.cancel_timeout):
             if after is not None:
                 await after
@@ -238,9 +261,9 @@ class Waiter:
                 if reply.done():
                     reply.exception()  # the statement's error is nobody's business now
 
-    def _stopped(self, task: asyncio.Task[None]) -> None:
+    def _stopped(self, task: asyncio.Future[None]) -> None:
         if self.cancel_task is task:
-            self.cancel_task = None
+            self.cancel_task = self._exchange = None
         if task.cancelled() or task.exception() is not None:
             self.drop()
 

@@ -145,7 +145,7 @@ async def test_every_first_operation_sees_a_clean_session(url, request, sent, sa
 
 
 async def test_a_lease_costs_one_write_and_a_transaction_two(postgres_url, monkeypatch):
-    monkeypatch.setattr("asyncpool.drivers.asyncpg.pipeline._FLUSH_AFTER", 60)
+    monkeypatch.setattr("asyncpool.drivers.postgres.flush._FLUSH_AFTER", 60)
     async with pool_of_one(postgres_url) as pool:
         async with pool.acquire() as conn:
             await conn.fetchval(TENANT)

@@ -1,0 +1,194 @@
+"""The reset and BEGIN without a round trip: they travel just ahead of the next statement.
+
+They are a *prefix*, sent in libpq's pipeline mode with no Sync before the statement. That is safe
+for the reasons that `drivers/asyncpg/pipeline.py` gives: after an error the server skips the
+statement, which is then sent again behind a reset that is awaited. What is particular here:
+
+- Only `cursor.execute` takes the prefix along. Any other exchange has it sent first, alone.
+- A reset is due until it is known to have worked, so whatever goes wrong, nothing overtakes it.
+- psycopg reads and writes values by the settings that the server reports, and shows them in
+  `conn.info`. So a reset that would change one of those is not deferred.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+from psycopg import pq
+from psycopg.abc import PQGen
+from psycopg.pq.abc import PGresult
+
+from asyncpool.drivers.postgres.flush import FlushTimer
+from asyncpool.drivers.postgres.plans import Effect
+from asyncpool.drivers.psycopg import private
+from asyncpool.drivers.psycopg.private import generators
+from asyncpool.drivers.psycopg.waiter import FAILED, IDLE
+
+if TYPE_CHECKING:
+    from asyncpool.drivers.psycopg.session import Session
+
+#: SQL, and its parameters as text.
+Statement = tuple[bytes, Sequence[bytes] | None]
+
+BEGIN: Statement = (b"BEGIN", None)
+
+_DONE = int(pq.ExecStatus.COMMAND_OK)
+_SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
+_REPORTED = b"""application_name client_encoding DateStyle default_transaction_read_only
+    IntervalStyle is_superuser scram_iterations search_path session_authorization
+    standard_conforming_strings TimeZone""".split()
+# Each leaves an error in the server's log, so after these the session's resets are awaited.
+_MOST_FAILURES = 3
+
+
+class Prefix:
+    """What one connection has yet to send, ahead of whatever it does next."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._pgconn = session.pgconn
+        self._timer = FlushTimer(self.flush)
+        self._baseline_reports: list[bytes | None] = []
+        self._failures = 0
+        #: Whether anything may be deferred on this connection.
+        self.is_allowed = False
+        self.is_reset_due = False
+        #: A BEGIN, and what belongs with it.
+        self.opening: Sequence[Statement] = ()
+        #: The exchange of the latest `cursor.execute`.
+        self.carrier: Any = None
+
+    def allow(self) -> None:
+        """Begin to defer. The session is at its baseline."""
+        self.is_allowed = True
+        self._baseline_reports = [*map(self._pgconn.parameter_status, _REPORTED)]
+        self._pass_notification_on = self._pgconn.notify_handler
+        self._pgconn.notify_handler = self._on_notification
+
+    def _on_notification(self, note: pq.PGnotify) -> None:
+        session = self._session
+        channel = note.relname.decode(session.conn.info.encoding)
+        is_wanted = not self.is_reset_due or channel in session.baseline.channels
+        if is_wanted and self._pass_notification_on is not None:
+            self._pass_notification_on(note)
+
+    @property
+    def is_pending(self) -> bool:
+        return self.is_reset_due or bool(self.opening)
+
+    def can_defer_reset(self) -> bool:
+        reports = [*map(self._pgconn.parameter_status, _REPORTED)]
+        return reports == self._baseline_reports and self._failures < _MOST_FAILURES
+
+    def defer_reset(self) -> None:
+        """Reset the session before it does anything else. It must be idle."""
+        self._timer.start(postpone=not self.is_reset_due)
+        self.is_reset_due = True
+
+    def flush(self) -> None:
+        """Send a reset that is due, alone, unless it is on its way."""
+        waiter, pgconn = self._session.waiter, self._pgconn
+        if self.is_reset_due and waiter.cancel_task is None and pgconn.transaction_status == IDLE:
+            waiter.start(self._reset())
+
+    def stop_timer(self) -> None:
+        self._timer.cancel()
+
+    def holds_up(self, gen: PQGen[Any]) -> bool:
+        """Whether `catch_up` must come before `gen`, which would not call on the prefix itself."""
+        if not (self.is_reset_due or self.opening):
+            return False
+        if self._pgconn.transaction_status != IDLE:
+            return True
+        return gen is not self.carrier and (bool(self.opening) or not private.only_begins(gen))
+
+    def takes(self, command: object) -> bool:
+        """Whether a command of psycopg's own is a BEGIN that goes in the prefix."""
+        if not (self.is_allowed and isinstance(command, bytes) and command.startswith(b"BEGIN")):
+            return False
+        return self.is_reset_due or (self._is_executing and not self._pgconn.pipeline_status)
+
+    def begin(self, command: bytes) -> PQGen[None]:
+        """Send a command that it `takes`, or leave it for the statement that is about to follow."""
+        self.opening = self.opening or ((command, None),)
+        if not self._is_executing:
+            yield from self.catch_up()
+
+    @property
+    def _is_executing(self) -> bool:
+        return self.carrier is not None and self.carrier.gi_running
+
+    def catch_up(self) -> PQGen[None]:
+        """Send whatever is pending, and wait for the answer."""
+        while self.is_pending:
+            yield from self._send(None) if self.opening else self._reset()
+
+    def _send(self, statement: Callable[[], None] | None) -> PQGen[list[PGresult] | None]:
+        """Run the prefix, and what `statement` sends. Returns None if that has not been run."""
+        session, pgconn, opening = self._session, self._pgconn, self.opening
+        if pgconn.transaction_status != IDLE:  # a reset has failed halfway
+            yield from self._reset()
+        pgconn.enter_pipeline_mode()
+        resets = session.reset.queue() if self.is_reset_due else 0
+        for sql, values in opening:
+            pgconn.send_query_params(sql, values)
+        try:
+            if statement is not None:
+                statement()
+        except Exception:  # libpq has refused it, and will again when it is sent alone
+            statement = None
+        pgconn.pipeline_sync()
+        results = yield from self._results(resets)
+        if self.is_reset_due:
+            self._failures += 1
+            yield from self._reset()
+            session.statements.note(Effect.NONE)  # again, as `always_checks` may be new
+            return None
+        self.opening, first = (), resets + len(opening)
+        for result in results[resets:first]:
+            if result.status == FAILED:
+                # A cancel can hit a BEGIN. What follows must not then run outside a transaction.
+                if pgconn.transaction_status == IDLE and BEGIN in opening:
+                    self.opening = opening
+                raise self._error(result)
+        return None if statement is None else results[first:]
+
+    def execute(self, statement: Callable[[], None] | None) -> PQGen[list[PGresult] | None]:
+        """Run the prefix for a cursor. If this returns None, its statement is still to be sent."""
+        results = None if statement is None else (yield from self._send(statement))
+        if results is None:
+            yield from self.catch_up()
+            if self._session.waiter.cancel_task is not None:
+                raise psycopg.errors.QueryCanceled("the statement was cancelled before it was sent")
+        return results
+
+    def _results(self, resets: int) -> PQGen[list[PGresult]]:
+        """Read up to the Sync, which may bring an error of its own, as a commit can fail."""
+        pgconn, fetch = self._pgconn, generators.fetch_many
+        results: list[PGresult] = []
+        try:
+            yield from generators.send(pgconn)
+            for _ in range(resets):
+                results += yield from fetch(pgconn)
+            if resets and len(results) == resets and results[-1].status == _DONE:
+                self.is_reset_due = False
+            while (more := (yield from fetch(pgconn))) and more[0].status != _SYNC:
+                results += more
+            self._session.waiter.raise_if_closed()
+            pgconn.exit_pipeline_mode()
+        except psycopg.OperationalError:
+            for result in results:
+                if result.status == FAILED:  # the server has said why it ended the session
+                    raise self._error(result) from None
+            raise
+        return results
+
+    def _reset(self) -> PQGen[None]:
+        session = self._session
+        yield from session.reset.run("" if self._pgconn.transaction_status == IDLE else "ROLLBACK;")
+        self.is_reset_due = False
+
+    def _error(self, result: PGresult) -> psycopg.Error:
+        return private.error_from(result, self._session.conn.info.encoding)
