@@ -15,6 +15,7 @@ from asyncpool.base.config import Config
 from asyncpool.base.errors import ConfigError, ConnectionReleased, PoolError
 from asyncpool.base.group_commit import GroupCommit
 from asyncpool.base.handle import Dependent, Handle, Proxies
+from asyncpool.base.stalls import StallProbe
 
 Conn = TypeVar("Conn")
 _Conn_contra = TypeVar("_Conn_contra", contravariant=True)
@@ -54,6 +55,8 @@ class Connector(ABC, Generic[Conn]):
     pool_options: Mapping[str, Any] = MappingProxyType({})
     #: Whether `pool_closed` loses data, as in memory. A `PoolGroup` never forgets such a pool.
     holds_data = False
+    #: Lets the pool ask the server about a call that gets no answer. See `stall_timeout`.
+    stall_probe: StallProbe[Any] | None = None
     #: Set by the pool. Call it when a connection closes, to have `is_closed` asked at once.
     on_disconnect: Callable[[], None] = staticmethod(_do_nothing)
 

@@ -133,6 +133,9 @@ class Holder:
     task: str
     borrowed_at: str
     awaiting: str | None  # None once the borrowing task has finished
+    # Set once a statement has waited about a second for a lock in the database.
+    lock_wait: str | None = None  # like "waiting for a lock behind pid 71 (borrowed at db.py:12)"
+    blocked_by: int | None = None  # that pid, if the server tells
 
     def __str__(self) -> str:
         return f"held {self.held_for:.1f}s{self.whereabouts}"
@@ -143,7 +146,8 @@ class Holder:
         transaction = " in a transaction" if self.in_transaction else ""
         label = "" if self.label is None else f" for {self.label[:80]!r}"
         now = f"now at {self.awaiting}" if self.awaiting else "by a task that has finished"
-        return f"{transaction}{label}, borrowed at {self.borrowed_at}, {now}"
+        lock = "" if self.lock_wait is None else f", {self.lock_wait}"
+        return f"{transaction}{label}, borrowed at {self.borrowed_at}, {now}{lock}"
 
 
 @dataclass(frozen=True, slots=True)

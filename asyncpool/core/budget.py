@@ -47,6 +47,8 @@ class Budget:
         self._clock = Clock()
         self._timer = Timer(self._clock, self._reclaim)
         self._reclaimed_at = -NEVER
+        #: The connections beyond `max_total` that ask about stalled statements, and since when.
+        self.extras: dict[object, float] = {}
         self.loop: asyncio.AbstractEventLoop | None = None
 
     def require_own_loop(self) -> None:
@@ -84,6 +86,14 @@ class Budget:
         retries = sum(len(share.bag.connecting) for share in self._holders if share.has_hung)
         retries += sum(share.has_hung for share in self._promised)
         return retries < max(1, self.max_total // 4)
+
+    def admit_extra(self, key: object) -> bool:
+        """Allow one extra connection at a time. Each that gets no answer makes way for two more."""
+        now = self._clock.now()
+        late = sum(now - began >= self.late_after for began in self.extras.values())
+        if len(self.extras) <= 2 * late:
+            self.extras[key] = now
+        return key in self.extras
 
     def is_first_holder(self, share: Share) -> bool:
         return next(iter(self._holders), share) is share

@@ -36,7 +36,8 @@ def holder_of(state: State, lease: Lease[Any]) -> Holder:
     if isinstance(task, str | None):
         name, awaiting = task or "", None
     else:
-        name, awaiting = task.get_name(), None if task.done() else _awaiting(task)
+        name, awaiting = task.get_name(), None if task.done() else awaiting_place(task)
+    chain = state.lock_waits.get(lease) if lease.in_flight else None
     return Holder(
         held_for=state.clock.now() - lease.since,
         in_transaction=ask(state.connector.in_transaction, lease.conn),
@@ -44,7 +45,18 @@ def holder_of(state: State, lease: Lease[Any]) -> Holder:
         task=name,
         borrowed_at=lease.borrowed_at,
         awaiting=awaiting,
+        blocked_by=chain[0][0] if chain else None,
+        lock_wait=None if chain is None else _lock_wait(chain),
     )
+
+
+def _lock_wait(chain: list[tuple[int, Lease[Any] | None]]) -> str:
+    """Name the session in the way and, if that one waits too, the last in the chain."""
+    names = [
+        f"pid {pid} (borrowed at {lease.borrowed_at})" if lease and lease.entry else f"pid {pid}"
+        for pid, lease in chain[:1] + chain[1:][-1:]
+    ]
+    return "waiting for a lock" + " behind " * bool(names) + ", which waits for ".join(names)
 
 
 def holders_of(state: State) -> list[Holder]:
@@ -121,13 +133,13 @@ def _summarize(holders: list[Holder]) -> str:
     return text
 
 
-def _awaiting(task: Any) -> str:
+def awaiting_place(task: Any) -> str:
     """The innermost line of the application's own code in a task's stack."""
     if asyncio._get_running_loop() and task is asyncio.current_task():
         # A coroutine that is running does not show what it awaits.
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
     else:
-        frames = list(_frames(task.get_coro()))
+        frames = list(frames_of(task.get_coro()))
     if not frames:
         return "an unknown place"
     frame = min(reversed(frames), key=_distance_from_application)
@@ -142,7 +154,7 @@ def _distance_from_application(frame: FrameType) -> int:
     return int(f"-packages{os.sep}" in frame.f_code.co_filename)
 
 
-def _frames(awaitable: object) -> Iterator[FrameType]:
+def frames_of(awaitable: object) -> Iterator[FrameType]:
     """Follow a chain of awaits inwards. `Task.get_stack` stops at its first link."""
     while awaitable is not None:
         frame = None

@@ -20,6 +20,7 @@ from asyncpool.core.housekeeper import Housekeeper
 from asyncpool.core.job import ShutdownHook
 from asyncpool.core.lender import Lender
 from asyncpool.core.lifecycle import Lifecycle
+from asyncpool.core.stalls import StallMonitor
 from asyncpool.core.state import State
 from asyncpool.core.watchdog import Watchdog
 
@@ -47,7 +48,9 @@ class Engine:
         self.lifecycle = Lifecycle(state, lambda error: self.admission.count_bad_connection(error))
         self.filler = Filler(state, self.lifecycle)
         self.housekeeper = Housekeeper(state, self.lifecycle)
-        self.watchdog = Watchdog(state, self.lifecycle)
+        probe = connector.stall_probe
+        stalls = None if probe is None else StallMonitor(state, self.lifecycle, self.filler, probe)
+        self.watchdog = Watchdog(state, self.lifecycle, stalls)
         self.admission: Admission = Admission(state, self.filler, self.housekeeper, self.explainer)
         self.lender = Lender(
             state, self.lifecycle, self.filler, self.admission, self.watchdog, self.require_open
@@ -241,6 +244,7 @@ class Engine:
         state.stopping, self.lender.thread = True, None
         self.lender.cleaner.set_opener(None)
         self._rebalance_soon()
+        self.watchdog.stop()
         for part in (self.filler, self.housekeeper, self.watchdog):
             part.timer.close()
         self._bag.handoff.close(lambda _: self._closed_error())

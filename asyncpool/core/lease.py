@@ -259,13 +259,14 @@ class Lease(Generic[Conn]):
             self.in_flight -= 1
 
     def report_error(self, error: BaseException) -> None:
-        """For handles: act on an error that the connection raised."""
+        """For handles: act on an error that the connection raised. This may raise a better one."""
         self._has_failed = True
         # A call that outlasts the lease can still leave the connection unfit for the next one.
         entry = self._cleanup.entry if self._cleanup and self.in_flight else self.entry
         if entry is not None and entry.conn is not None:
             self._lender.report_error(entry, error)
             self.is_broken |= entry.close_reason is CloseReason.BROKEN
+        self._lender.raise_if_stopped(self, error)
 
     def evict(self, reason: CloseReason = CloseReason.EVICTED) -> None:
         """Have the connection closed, not lent again, when it comes back."""

@@ -145,6 +145,14 @@ class Lender:
     def report_error(self, entry: Entry, error: BaseException) -> None:
         self._lifecycle.report_error(entry, error)
 
+    def raise_if_stopped(self, lease: Lease[Any], error: BaseException) -> None:
+        """If `error` comes of the pool having stopped a statement, raise one that says why."""
+        replace = self._state.replaced_errors.get(lease)
+        if replace is None or isinstance(error, StopIteration | StopAsyncIteration):
+            return
+        if isinstance(error, Exception) and (replacement := replace(error)) is not None:
+            raise replacement from error
+
     def evict(self, entry: Entry, reason: CloseReason) -> None:
         self._lifecycle.retire_when_free(entry, reason)
 

@@ -103,6 +103,12 @@ class Lifecycle:
             entry.close_reason = CloseReason.BROKEN
             self.check_all()
 
+    def break_off(self, entry: Entry) -> None:
+        """Drop a lent connection whose server has gone. Its holder's call fails."""
+        entry.close_reason = CloseReason.BROKEN
+        self.drop(entry.conn)
+        self.check_all()
+
     def _classify(self, entry: Entry, error: BaseException) -> Fault:
         try:
             return self._state.connector.classify(entry.conn, error)
@@ -189,16 +195,17 @@ class Lifecycle:
             async with asyncio.timeout(self._state.config.cleanup_timeout / 2):
                 await self._close(conn)
         except BaseException:
-            self._drop(conn)
+            self.drop(conn)
             raise
 
     def abort(self, entry: Entry) -> None:
         """Drop a connection and free its slot, without using the loop."""
         conn = entry.conn
         self._bag.remove(entry)
-        self._drop(conn)
+        self.drop(conn)
 
-    def _drop(self, conn: Any) -> None:
+    def drop(self, conn: Any) -> None:
+        """Have the connector abort a connection, and leave any slot as it is."""
         try:
             if conn is not None:
                 self._state.connector.abort(conn)

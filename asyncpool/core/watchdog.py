@@ -6,6 +6,7 @@ import time
 
 from asyncpool.base.clock import NEVER, Timer
 from asyncpool.core.lifecycle import Lifecycle
+from asyncpool.core.stalls import StallMonitor
 from asyncpool.core.state import State
 
 _TICK = 0.5  # a tick that is this late is a stall, so every block of a second is seen
@@ -15,9 +16,10 @@ _JUMP = 1.0
 class Watchdog:
     """Compares the loop's clock with its own timers and with the wall clock."""
 
-    def __init__(self, state: State, lifecycle: Lifecycle) -> None:
+    def __init__(self, state: State, lifecycle: Lifecycle, stalls: StallMonitor | None) -> None:
         self._state = state
         self._lifecycle = lifecycle
+        self._stalls = stalls
         self.timer = Timer(state.clock, self.tick)
         self._tick_due = NEVER
         # The wall clock less the loop's. Borrowers compare it too, as after a freeze one may
@@ -33,13 +35,15 @@ class Watchdog:
             return
         now = state.clock.now()
         late = now - self._tick_due
-        self._tick_due = now + _TICK
+        self._tick_due = now + (_TICK if self._stalls is None else self._stalls.interval)
         self.timer.fire_by(self._tick_due)
         self.check_clock()
         self._lifecycle.check_disconnected()
         for lease in state.bag.lent.values():
             if not isinstance(lease.task, str | None) and lease.task.done():
                 lease.task = lease.task.get_name()  # its result could keep a lost handle alive
+        if self._stalls is not None:
+            self._stalls.tick(now)
         if state.share is not None:
             state.changed()
         if late >= _TICK and self._is_reporter():
@@ -51,6 +55,8 @@ class Watchdog:
         """Stop ticking, and take the time until the next tick for no stall or jump."""
         self.timer.cancel()
         self._tick_due = self.skew_limit = NEVER
+        if self._stalls is not None:
+            self._stalls.stop()
 
     def _is_reporter(self) -> bool:
         """All the pools of a group see the same stalls and jumps, so only one reports them."""
