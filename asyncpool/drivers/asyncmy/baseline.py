@@ -145,7 +145,7 @@ async def read_variables(conn: Connection, names: Collection[str]) -> dict[str, 
 
 
 async def find_baseline(
-    conn: Connection, settings: Settings, sql_sent: list[str], ran_init: bool
+    conn: Connection, settings: Settings, sql_sent: list[str], ran_init: bool, may_prefix: bool
 ) -> Baseline:
     """Find the baseline by what COM_RESET_CONNECTION takes away. The session is left without it."""
     limit = await read_variables(conn, [system_variable("sql_select_limit")])  # it cuts SHOW short
@@ -190,7 +190,7 @@ async def find_baseline(
     if database is None:
         return Baseline(quick, [*full, quick[1]], has_database=False)
     full += (command(database, COMMAND.COM_INIT_DB), command(set_statement(variables)))
-    if not await _can_prefix_statements(conn, changed, int(connection_id)):
+    if not (may_prefix and await _can_prefix_statements(conn, changed, int(connection_id))):
         return Baseline(quick, full, has_database=True)
     # ROW_COUNT() is -1 if the command before, which is the reset, has failed.
     text = set_if(f"ROW_COUNT() = 0 AND {place} = '{here}'") + ";"
@@ -206,7 +206,7 @@ async def _can_prefix_statements(
     # One applies to an idle connection, and the other to the command as a whole.
     if any(system_variable(name) in changed for name in ("wait_timeout", "character_set_client")):
         return False
-    if private.allows_local_files(conn):  # asyncmy reads from the command which it may send
+    if private.allows_local_files(conn):  # asyncmy finds in the command which file it may send
         return False
     if connection_id != conn.thread_id():  # a proxy, which may route by the first statement
         return False

@@ -41,7 +41,7 @@ class Canceller:
         with contextlib.suppress(errors.Error):
             self._identity = await self._look_up(self._conn)
 
-    def start(self, take_earlier: Callable[[], bool], *, close: bool, is_commit: bool) -> None:
+    def start(self, take_earlier: Callable[[], bool], close: bool, is_commit: bool) -> None:
         """Nothing is skipped until `take_earlier` says that it has the replies that it needs."""
         self._take_earlier = take_earlier
         private.forget_result(self._conn)

@@ -80,9 +80,11 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         is_for_reads = self.config.reset != "session"
         if self._resets_reads or not is_for_reads:
             ran_init = self.config.init is not None or private.has_init_command(session.conn)
+            # A KILL QUERY that falls between two statements of a command ends it with no reply.
+            may_prefix = self.config.pipelining and self.config.stall_timeout is not None
             try:
                 state = await baseline.find_baseline(
-                    session.conn, self._settings, sql_sent, ran_init
+                    session.conn, self._settings, sql_sent, ran_init, may_prefix
                 )
             except (ConfigError, errors.Error) as error:
                 if not is_for_reads or private.is_closed(session.conn):

@@ -182,9 +182,7 @@ class Session:
 
     def _cancel(self, close: bool) -> None:
         if self.canceller.task is None:
-            self.canceller.start(
-                self.reset.take_replies, close=close, is_commit=self._is_committing
-            )
+            self.canceller.start(self.reset.take_replies, close, self._is_committing)
             self.has_backlog = self.needs_cleanup = self.status_is_stale = True
             if not self._is_committing:
                 self._check_later(_CANCELLED)

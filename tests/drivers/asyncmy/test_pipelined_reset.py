@@ -65,6 +65,29 @@ async def test_a_statement_does_not_wait_for_the_reset(open_autocommit, server, 
         assert log() == [("+03:00",)]
 
 
+async def announce_another_id(conn):
+    session_of(conn).conn.server_thread_id = (0,)  # as a proxy's greeting does
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"init": announce_another_id},
+        {"settings": {"wait_timeout": 99_999}},
+        {"settings": {"character_set_client": "latin1"}},
+        {"connect_args": {"local_infile": True}},
+        {"stall_timeout": None},
+        {"pipelining": False},
+    ],
+)
+async def test_where_the_set_is_not_held_back(open_pool, options):
+    pool = await open_pool(**options)
+    await keep_busy(pool, "do 1")
+    async with pool.acquire() as conn:
+        assert bool(session_of(conn).reset._unsent) == (not options)
+
+
 async def test_locks_are_freed_though_the_loop_stops(open_autocommit, server):
     pool = await open_autocommit()
     await keep_busy(pool, "do get_lock('busy', 0)")
