@@ -40,7 +40,7 @@ class GroupCommit(Protocol):
         """Run `first`, then as many of `others` as may join it, and commit.
 
         Each is popped from the left as it starts. The caller may pop from the right meanwhile.
-        An error that is raised is that of `first` alone.
+        If `first` is not done afterwards, it must be run alone. An error raised here is its own.
         """
 
     def call_when_idle(self, conn: Any, callback: Callable[[], None], /) -> None:

@@ -12,6 +12,7 @@ import sqlite3
 import pytest
 
 import asyncpool
+from asyncpool.drivers.aiosqlite import group_commit
 
 SEEDS = range(int(os.environ.get("WRITE_SEEDS", 1)))
 SCHEMA = """
@@ -164,8 +165,9 @@ def contents(raw):
     [("", "wal", 10_000), (None, "wal", 10_000), ("", "wal", 32), (None, "delete", 32)],
 )
 async def test_each_write_is_as_if_it_ran_alone(
-    tmp_path, seed, isolation_level, journal_mode, pages
+    tmp_path, monkeypatch, seed, isolation_level, journal_mode, pages
 ):
+    monkeypatch.setattr(group_commit, "_REMEMBER_FOR", 0)  # so that every write is looked at
     seed = f"{seed} {isolation_level} {pages}"
     settings = {"journal_mode": journal_mode, "max_page_count": pages, "synchronous": "off"}
     bare_calls, pooled_calls, trace = [], [], []

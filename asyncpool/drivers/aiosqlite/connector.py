@@ -21,7 +21,7 @@ from asyncpool.drivers.aiosqlite.connect import check_arguments, connect, parse_
 from asyncpool.drivers.aiosqlite.connection import runner_of
 from asyncpool.drivers.aiosqlite.control import error_code
 from asyncpool.drivers.aiosqlite.database import Database
-from asyncpool.drivers.aiosqlite.group_commit import GroupCommit
+from asyncpool.drivers.aiosqlite.group_commit import GroupCommit, Take
 from asyncpool.drivers.aiosqlite.handle import PROXIES, ConnectionReleased, restore_attributes
 from asyncpool.drivers.aiosqlite.runner import Peers, Runner, SelfDeadlock
 from asyncpool.drivers.urls import parse_sqlite_url
@@ -68,7 +68,8 @@ class AiosqliteConnector(SqlConnector[Connection]):
         self._peers = Peers()
         # Whether each statement that the `fetch` family has seen lately writes.
         self._writes: dict[str, bool] = {}
-        self.write_lock, self.group_commit = _WriteLock(self._writes), _GROUP_COMMIT
+        self.write_lock = _WriteLock(self._writes)
+        self.group_commit = GroupCommit(_ONE_ROW_METHODS, _EXECUTEMANY)
 
     def for_copy(self, path: Path) -> Self:
         """A connector like this one, for a copy of its database."""
@@ -298,15 +299,14 @@ def _first_value(cursor: sqlite3.Cursor) -> Any:
     return None if row is None else row[0]
 
 
-_TAKES: dict[str, Callable[[sqlite3.Cursor], Any]] = {
+_TAKES: dict[str, Take] = {
     "fetch": sqlite3.Cursor.fetchall,
     "fetchrow": sqlite3.Cursor.fetchone,
     "fetchval": _first_value,
 }
-_GROUP_COMMIT = GroupCommit(
-    {
-        AiosqliteConnector.execute: None,
-        **{getattr(AiosqliteConnector, method): take for method, take in _TAKES.items()},
-    },
-    AiosqliteConnector.executemany,
-)
+# The methods as defined here. A subclass's override is not one of them.
+_EXECUTEMANY = AiosqliteConnector.executemany
+_ONE_ROW_METHODS: dict[object, Take | None] = {
+    AiosqliteConnector.execute: None,
+    **{getattr(AiosqliteConnector, method): take for method, take in _TAKES.items()},
+}

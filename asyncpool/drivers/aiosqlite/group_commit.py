@@ -27,6 +27,7 @@ from asyncpool.drivers.aiosqlite.statements import Statements
 # The text only rules things out. It must, as SQLite applies a PRAGMA even to explain it.
 _FIRST_WORDS = (*scripts.WRITING_WORDS, "with")
 _LONGEST_SQL, _MOST_ROWS = 10_000, 100
+_REMEMBER_FOR = 0.1
 # Any other value needs an adapter, which might notice being called twice.
 _PLAIN_TYPES = frozenset(
     (type(None), bool, int, float, str, bytes, datetime.date, datetime.datetime)
@@ -61,6 +62,9 @@ class GroupCommit:
 
     def __init__(self, takes: Mapping[object, Take | None], executemany: object) -> None:
         self._takes, self._executemany = takes, executemany
+        # Texts that lately had to run alone. To find that out each time would cost a trip.
+        self._refused: set[str] = set()
+        self._forget_at = 0.0
 
     def new_write(self, operation: object, sql: str, args: Any) -> Write | None:
         method = getattr(operation, "__func__", None)  # an override is unknown, and runs alone
@@ -71,6 +75,8 @@ class GroupCommit:
             return None
         if scripts.first_word(sql) not in _FIRST_WORDS or len(sql) > _LONGEST_SQL:
             return None
+        if sql in self._refused and monotonic() < self._forget_at:
+            return None
         rows = args if is_many else (shortcuts.parameters_of(args),)
         if not all(map(_is_plain, rows)):
             return None
@@ -78,9 +84,13 @@ class GroupCommit:
 
     async def run(self, conn: Connection, first: _Write, others: deque[_Write]) -> None:
         runner = runner_of(conn)
-        ran_alone = await runner.run(_run_alone_or_as_group, runner.statements, first, others)
-        await runner.finish_write()
-        first.is_done |= ran_alone
+        if await runner.run(_run_group, runner.statements, first, others):
+            await runner.peers.offer_lock()
+            return
+        if (now := monotonic()) >= self._forget_at:
+            self._refused.clear()
+            self._forget_at = now + _REMEMBER_FOR
+        self._refused.add(first.sql)
 
     def call_when_idle(self, conn: Connection, callback: Callable[[], None]) -> None:
         runner_of(conn).worker.call_when_idle(callback)
@@ -92,22 +102,13 @@ def _is_plain(row: Any) -> bool:
     return type(row) in (tuple, list) and _PLAIN_TYPES.issuperset(map(type, row))
 
 
-def _run_alone_or_as_group(statements: Statements, first: _Write, others: deque[_Write]) -> bool:
-    """Returns True if `first` ran alone."""
-    if statements.session.allows_group_commit:
-        statements.bytecode.refresh()
-        if statements.bytecode.can_share(first.sql, first.rows[0]):
-            _run_group(statements, first, others)
-            return False
-    first.result = first.error = None  # an earlier group may have been lost
-    if first.is_many:
-        shortcuts.run_many(statements, first.sql, first.rows)
-    else:
-        first.result = shortcuts.run(statements, first.sql, first.rows[0], first.take, writes=True)
-    return True
-
-
-def _run_group(statements: Statements, first: _Write, others: deque[_Write]) -> None:
+def _run_group(statements: Statements, first: _Write, others: deque[_Write]) -> bool:
+    """Returns False, having run nothing, if `first` cannot share a transaction."""
+    if not statements.session.allows_group_commit:
+        return False
+    statements.bytecode.refresh()
+    if not statements.bytecode.can_share(first.sql, first.rows[0]):
+        return False
     statements.raw.execute("BEGIN")
     try:
         _run(statements, first)  # this takes the lock, and is repeated until it has it
@@ -116,6 +117,7 @@ def _run_group(statements: Statements, first: _Write, others: deque[_Write]) -> 
             _commit(statements, group)
     finally:
         statements.control.roll_back()
+    return True
 
 
 def _run_others(statements: Statements, others: deque[_Write], group: list[_Write]) -> bool:
