@@ -28,16 +28,14 @@ class WriteGroups:
     def __init__(self, queue: WriteQueue, state: State, driver: GroupCommit) -> None:
         self._queue, self._handoff, self._state, self._driver = queue, queue.handoff, state, driver
         self._limit = _MOST_FOLLOWERS  # lower while most of those taken have to be put back
-        self._had_followers = False
+        self.had_followers = False  # the last group did; if so, `lead` is worth a try
 
     async def lead(self, leader: WriteLease[Any]) -> Write | None:
         """Returns the leader's write if it is done. Otherwise the leader must run it alone."""
-        if self._had_followers and not self._handoff.waiters:
-            self._had_followers = False
-            await asyncio.sleep(0)  # they have just been answered, and may be about to write again
-        if not self._handoff.waiters or not self._may_lead(leader):
-            return None
-        first = self._write_of(leader)
+        if not self._handoff.waiters:
+            self.had_followers = False
+            await asyncio.sleep(0)  # the last group's callers may be about to write again
+        first = self._write_of(leader) if self._may_lead(leader) else None
         if first is None or not (followers := self._take_followers()):
             return None
         conn, clock = leader.conn, self._state.clock
@@ -99,7 +97,7 @@ class WriteGroups:
 
     def _settle(self, followers: dict[Write, WriteLease[Any]], began: float) -> None:
         done = [lease for write, lease in followers.items() if write.is_done]
-        self._had_followers = bool(done)
+        self.had_followers = bool(done)
         if len(done) < len(followers):
             self._limit = min(2 * len(done) + 2, _MOST_FOLLOWERS)
             for write, lease in reversed(followers.items()):

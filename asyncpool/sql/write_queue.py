@@ -55,25 +55,30 @@ class WriteQueue:
             except WriteLockNeeded:
                 timeout = reader.time_left()
         writer = self.new_lease(timeout, None, caller)
-        writer.statement = operation, sql, args
-        try:
-            await self.enter(writer)
-        except BaseException as error:
-            self.leave(writer)
-            if isinstance(error, CancelledError):
-                await wait_for_outcome(writer)
-            raise
+        writer.statement, groups = (operation, sql, args), self._groups
         result: Result
-        if writer.write is not None and writer.write.is_done:
-            result = writer.write.outcome()
+        if self.holder is not None and (write := await self._wait_or_follow(writer)):
+            result = write.outcome()
         else:
             async with writer:
-                if self._groups is not None and (write := await self._groups.lead(writer)):
+                has_company = groups and (self.handoff.waiters or groups.had_followers)
+                if groups and has_company and (write := await groups.lead(writer)):
                     result = write.outcome()
                 else:
                     result = await self.start_writing(writer, operation, sql, args)
         report_commit()
         return result
+
+    async def _wait_or_follow(self, lease: WriteLease[Any]) -> Write | None:
+        """Become the holder, or else return the lease's write, which an earlier holder has done."""
+        try:
+            await self.enter(lease)
+        except BaseException as error:
+            self.leave(lease)
+            if isinstance(error, CancelledError):
+                await wait_for_outcome(lease)
+            raise
+        return lease.write if lease.write is not None and lease.write.is_done else None
 
     async def enter(self, lease: Lease[Any]) -> None:
         """Wait until `lease` is the holder, or its write is done. A holder must then `leave`."""
