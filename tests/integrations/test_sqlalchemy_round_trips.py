@@ -117,18 +117,38 @@ async def test_a_cancel_at_the_end_of_a_block_still_sends_the_rollback(
     block_until(lambda: not postgres.sql(LOCKS, database=postgres_url), "the rollback", 10)
 
 
-@pytest.mark.parametrize("name", ["rollback", "reset", "checkin", "close"])
-async def test_a_listener_may_run_statements_as_a_block_ends(engine, name):
+@pytest.mark.parametrize(
+    "name", ["connect", "checkout", "engine_connect", "rollback", "reset", "checkin", "close"]
+)
+async def test_a_listener_may_run_statements_as_a_block_begins_or_ends(engine, name):
     seen = []
 
     def listener(conn, *_):
-        dbapi = conn.connection.dbapi_connection if name == "rollback" else conn
+        is_dbapi = not isinstance(conn, sqlalchemy.Connection)
+        dbapi = conn if is_dbapi else conn.connection.dbapi_connection
         seen.append(dbapi.run_async(lambda driver: driver.fetchval("select 7")))
 
     await scalar(engine, "select 1")
     event.listen(engine.sync_engine, name, listener)
     await scalar(engine, "select 1")
     assert seen == [7]
+
+
+async def test_a_listener_that_is_added_during_the_wait_may_run_statements(pool, engine):
+    await scalar(engine, "select 1")
+    async with pool.acquire():
+        waiter = asyncio.create_task(scalar(engine, "show app.late"))
+        await eventually(lambda: pool.stats().waiting)
+        on_connect(engine, lambda conn: conn.cursor().execute("set app.late = 'yes'"))
+    assert await waiter == "yes"
+
+
+async def test_raw_statements_keep_the_types_of_their_anonymous_records(pool, engine):
+    codec = {"schema": "pg_catalog", "encoder": str, "decoder": str}
+    on_connect(engine, lambda conn: conn.run_async(lambda c: c.set_type_codec("xml", **codec)))
+    for turn in range(3):
+        await scalar(engine, f"select {turn // 2}")
+        assert tuple(await pool.fetchrow("select array[1], row(array[2])")) == ([1], ([2],))
 
 
 async def test_pgvector_in_a_connect_event_costs_nothing_and_does_not_leak(

@@ -14,7 +14,7 @@ from typing import Any
 
 from asyncpool.drivers.asyncpg import messages, private
 from asyncpool.drivers.asyncpg.session import Codecs
-from asyncpool.drivers.asyncpg.statements import install_codec
+from asyncpool.drivers.asyncpg.statements import install_codec, restore_types
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Effects, Scope
 
 _MOST_SETS = 64
@@ -96,6 +96,7 @@ class Setup:
         for key, found in self._types.items():
             call = session.baseline_codecs.get(key)
             install_codec(session.server, found, call.keywords if call else {})
+        restore_types(conn)
         session.codecs.clear()
         session.statements.enter_codecs("")
 

@@ -61,7 +61,7 @@ class PrivateStatements:
 
     async def fetch(self, conn: Connection, cursor: Cursor[Any], count: int) -> list[Any]:
         with self._in_force(conn):
-            _restore_types(conn)
+            restore_types(conn)
             return await cursor.fetch(count)
 
     async def _run(self, conn: Connection, sql: str, args: Sequence[Any]) -> Result:
@@ -87,7 +87,7 @@ class PrivateStatements:
     ) -> Result:
         columns = await private.columns(conn, statement)
         if any(column.type.name in ("record", "record[]") for column in columns):
-            _restore_types(conn)
+            restore_types(conn)
         elif statement.name:
             ready = {old: its for old, its in self._ready.get(conn, {}).items() if not old.closed}
             self._ready[conn] = ready | {statement: columns}
@@ -110,9 +110,10 @@ class PrivateStatements:
             baseline = _built_in(session.baseline_codecs)
             for name in names:
                 install_codec(session.server, _found(name), baseline.get(name, {}))
+            restore_types(conn)
 
 
-def _restore_types(conn: Connection) -> None:
+def restore_types(conn: Connection) -> None:
     """An anonymous record's fields are decoded by whatever types asyncpg knows when rows come."""
     for types, _ in (conn.session.known_types or {}).values():
         conn.session.server.register_data_types(types)

@@ -11,7 +11,6 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
-import greenlet  # type: ignore[import-untyped]
 import sqlalchemy
 from sqlalchemy import event
 from sqlalchemy.engine.default import DefaultDialect
@@ -22,7 +21,7 @@ from asyncpool.base.config import POOL_DEFAULT
 from asyncpool.integrations.sqlalchemy.private import BasePool
 from asyncpool.sql.commits import report_commit
 
-_NOT_THE_USER = ("sqlalchemy.", "sqlmodel.", "contextlib")
+_NOT_THE_USER = ("sqlalchemy.", "sqlmodel.", "contextlib", "asyncpool.integrations.sqlalchemy.")
 _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_GENERATOR
 
 
@@ -84,6 +83,10 @@ class LeasingDialect(DefaultDialect):
     def __init__(self, source: Pool[Any], **options: Any) -> None:
         super().__init__(**options)
         self.source = source
+        #: For `connect` to take, from a caller that has borrowed outside a greenlet.
+        self.borrowed: list[tuple[Lease[Any], Any]] = []
+        #: How many "connect" listeners SQLAlchemy adds that do not wait after the first time.
+        self.own_listeners = 2 if options.get("isolation_level") else 1
         self.has_terminate = True  # whatever the driver's own connections can do
 
     @abstractmethod
@@ -96,15 +99,18 @@ class LeasingDialect(DefaultDialect):
     def connect(self, *args: Any, **keywords: Any) -> Any:
         if args or keywords:
             raise ConfigError("a do_connect listener has no effect; see the pool's connect_args")
-        lease = self.source.new_lease(POOL_DEFAULT, None, _awaiting_frame() or sys._getframe())
-        try:
-            handle = await_only(lease)
-        except PoolTimeout as error:
-            kind = _CheckoutDeadlock if isinstance(error, PoolDeadlock) else CheckoutTimeout
-            raise kind(*error.args) from error.__cause__
+        lease, handle = self.borrowed.pop() if self.borrowed else await_only(self.borrow())
         checkout = self.wrap(lease, handle)
         checkout.lease, checkout.handle, checkout.borrowed_at = lease, handle, monotonic()
         return checkout
+
+    async def borrow(self) -> tuple[Lease[Any], Any]:
+        lease = self.source.new_lease(POOL_DEFAULT, None, _users_frame(sys._getframe(1)))
+        try:
+            return lease, await lease
+        except PoolTimeout as error:
+            kind = _CheckoutDeadlock if isinstance(error, PoolDeadlock) else CheckoutTimeout
+            raise kind(*error.args) from error.__cause__
 
     def get_driver_connection(self, connection: Any) -> Any:
         return connection.driver_connection
@@ -129,10 +135,12 @@ class LeasingPool(BasePool):
         super().__init__(creator, dialect=dialect, **options)
         self._source = dialect.source
         self._expired_at = 0.0
+        self.has_connected = False
 
     def connect(self) -> Any:
         proxy: Any = super().connect()
         proxy.dbapi_connection.finish_setup()
+        self.has_connected = True
         return proxy
 
     def on_disconnect(self, connection: Checkout | None) -> None:
@@ -158,12 +166,10 @@ def _note_detached(connection: Checkout) -> None:
     connection.is_detached = True
 
 
-def _awaiting_frame() -> FrameType | None:
-    """The user's line. SQLAlchemy runs this in a greenlet, so that is on the parent's stack."""
-    parent = greenlet.getcurrent().parent
-    frame: FrameType | None = None if parent is None else parent.gr_frame
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USER):
-        if frame.f_back is None or not frame.f_back.f_code.co_flags & _AWAITS:
+def _users_frame(frame: FrameType) -> FrameType:
+    while frame.f_globals.get("__name__", "").startswith(_NOT_THE_USER):
+        caller = frame.f_back
+        if caller is None or not caller.f_code.co_flags & _AWAITS:
             break  # a task that SQLAlchemy made, as it does to commit at the end of a block
-        frame = frame.f_back
+        frame = caller
     return frame

@@ -1,4 +1,7 @@
-"""An `AsyncEngine` whose connections close without a task and a greenlet, if nothing can wait."""
+"""An `AsyncEngine` whose connections open and close outside a greenlet, if no listener can wait.
+
+The two greenlets, and the task that shields the second, cost a quarter of a short query's time.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,22 @@ from asyncpool.integrations.sqlalchemy.checkout import Checkout
 
 class AsyncConnection(base.AsyncConnection):
     __slots__ = ()
+
+    async def start(self, is_ctxmanager: bool = False) -> base.AsyncConnection:
+        engine: Any = self.sync_engine
+        if self.sync_connection is not None or not _only_borrowing_waits(engine):
+            return await super().start(is_ctxmanager)
+        borrowed = engine.dialect.borrowed
+        borrowed.append(mine := await engine.dialect.borrow())
+        try:
+            if not _only_borrowing_waits(engine):  # that has changed during the wait
+                return await super().start(is_ctxmanager)
+            super().__init__(self.engine, engine.connect())
+            return self
+        finally:
+            if mine in borrowed:
+                borrowed.remove(mine)
+                mine[0].release()
 
     async def __aexit__(self, type_: Any, value: Any, traceback: Any) -> None:
         conn = self.sync_connection
@@ -37,6 +56,15 @@ class AsyncEngine(base.AsyncEngine):
 
     def connect(self) -> AsyncConnection:
         return AsyncConnection(self)
+
+
+def _only_borrowing_waits(engine: Any) -> bool:
+    pool, dialect = engine.pool, engine.dialect
+    events = pool.dispatch
+    if not pool.has_connected or len(events.connect) > dialect.own_listeners:
+        return False
+    others = events.checkout or events.first_connect or dialect.dispatch.do_connect
+    return not (others or engine.dispatch.engine_connect)
 
 
 def _plain_checkout(conn: Connection) -> Checkout | None:
