@@ -113,8 +113,11 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
             session.pipeline.reset = messages.shared_reset(statements, plans.missed_query, prepares)
         session.mark_baseline()
         session.awaited_because = super()._why_not_pipelined(session)
-        if session.awaited_because is None and config.reset == "session":
-            await session.prepare_pipelined_reset()
+        if session.plans and config.reset == "session" and not session.baseline.needs_checking:
+            session.prepare_reset()
+            # The first connection shows whether it works. The others need not wait for that.
+            if session.awaited_because or len(self._sessions) == 1:
+                await session.catch_up()
 
     def _why_not_pipelined(self, session: Session) -> str | None:
         return session.awaited_because

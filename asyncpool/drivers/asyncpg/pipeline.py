@@ -136,7 +136,10 @@ class Pipeline(asyncio.BufferedProtocol):
             self._due = form
         elif _BEGIN_SETUP in self._due:
             self._due = self.reset.discarding  # it does all that any other would have
-        elif self._due is not self.reset.discarding and form is not self.reset.usual:
+        elif form is not self.reset.usual and self._due not in (
+            self.reset.discarding,
+            self.reset.fresh,
+        ):
             self._due = form  # it does more than the one that is due
         self.is_unreported = True
 

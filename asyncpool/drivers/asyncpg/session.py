@@ -17,7 +17,7 @@ from asyncpool.drivers.asyncpg import messages, private
 from asyncpool.drivers.asyncpg.cache import StatementCache
 from asyncpool.drivers.asyncpg.pipeline import Pipeline
 from asyncpool.drivers.asyncpg.runner import Runner
-from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY, Effect
+from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY, Effect, Plans
 from asyncpool.drivers.postgres.session import PostgresSession
 
 Codecs = dict[tuple[str, str], functools.partial[Awaitable[None]]]
@@ -61,6 +61,8 @@ class Session(PostgresSession):
         self.known_types: dict[frozenset[int], Any] | None = None
         #: Why resets and BEGINs are not pipelined, or None if they are.
         self.awaited_because: str | None = "the connection is not ready"
+        #: Whether `pipeline.reset` serves, awaited or not. The server runs it four times as fast.
+        self.has_prepared_reset = False
 
         # Set by what a borrower does.
         self.deferred_transaction: object = None
@@ -209,7 +211,7 @@ class Session(PostgresSession):
             return
         self.plans.always_checks = True
         if not reason.startswith(HAS_TEMP):
-            self.awaited_because = reason
+            self.awaited_because, self.has_prepared_reset = reason, False
 
     def on_connection_lost(self) -> None:
         if self.cancel_watch is not None:
@@ -269,7 +271,11 @@ class Session(PostgresSession):
         # asyncpg would encode the next borrower's arguments before hearing of the reset.
         if self.server.get_text_codec() is not self.encoding:
             return False
-        scope = plans.scope
+        self._defer_reset(plans)
+        return True
+
+    def _defer_reset(self, plans: Plans) -> None:
+        pipeline, scope = self.pipeline, plans.scope
         if plans.reset():
             pipeline.defer_reset(pipeline.reset.discarding)
         elif self.runner.needs_guards or self._runs_functions:
@@ -279,18 +285,21 @@ class Session(PostgresSession):
         self.runner.needs_guards = False
         if plans.scope is not scope:
             self.statements.enter(plans.scope)
-        return True
 
-    async def prepare_pipelined_reset(self) -> None:
+    def prepare_reset(self) -> None:
         # While a borrower runs, the reset's statements must exist: their loss is the only sign
         # of a DEALLOCATE ALL inside a function.
         self.pipeline.defer_reset(self.pipeline.reset.fresh)
-        await self.catch_up()
+        self.has_prepared_reset = True
 
     async def reset(self) -> None:
         """The awaited reset. It takes one round trip, unless it finds more to do."""
         plans, baseline = self.plans, self.baseline
         assert plans is not None
+        is_usual = self.pipeline.is_idle and self.server.get_text_codec() is self.encoding
+        if is_usual and self.has_prepared_reset and not self.needs_awaited_reset:
+            self._defer_reset(plans)
+            return await self.catch_up()
         discards = plans.reset()
         self.statements.enter(plans.scope)
         cached = [each.name for each in self.statements.iter_statements() if not each.closed]
@@ -310,8 +319,9 @@ class Session(PostgresSession):
         if [] in rows or self.named_statements:
             await self._restore_prepared(cached)
         await self.check_init_objects()
-        if self.awaited_because is None and (self.needs_awaited_reset or [] in rows):
-            await self.prepare_pipelined_reset()
+        if self.has_prepared_reset and (self.needs_awaited_reset or [] in rows):
+            self.prepare_reset()
+            await self.catch_up()
 
     async def _restore_prepared(self, cached: Collection[str]) -> None:
         """Drop the statements that a borrower named, and forget those that it dropped."""

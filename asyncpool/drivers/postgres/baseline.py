@@ -45,6 +45,11 @@ class Baseline:
     init_objects: Mapping[str, str] = field(default_factory=dict)  # fingerprints, by kind
 
     @property
+    def needs_checking(self) -> bool:
+        """Whether `init` made something that a reset cannot make again, and so has to ask about."""
+        return bool(self.init_objects or self.prepared)
+
+    @property
     def unlock_calls(self) -> list[str]:
         """The call that frees advisory locks, unless `init` holds one."""
         return [] if _UNLOCK in self.init_objects else [_UNLOCK]
@@ -97,13 +102,14 @@ async def survey(
 
     `init_texts` are the statements and arguments that `init` sent, or None without an `init`.
     """
+    values = setting_texts(settings or {})
+    if init_texts is None:
+        [(role,)] = await fetch("SHOW role")
+        return Baseline(in_settable_order(values, role))
     [(role, reads_functions)] = await fetch(
         "SELECT pg_catalog.current_setting('role'), "
         "pg_catalog.has_table_privilege('pg_catalog.pg_proc', 'select')::text"
     )
-    values = setting_texts(settings or {})
-    if init_texts is None:
-        return Baseline(in_settable_order(values, role))
 
     # The server does not list custom settings such as app.tenant. It is asked about every
     # dotted name that `init` sent, or that a function which `init` may have called contains.

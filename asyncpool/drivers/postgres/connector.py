@@ -275,7 +275,7 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
             return "a pooler or proxy stands before the server"
         if session.other_server:
             return f"the server is {session.other_server}"
-        if session.baseline.init_objects or session.baseline.prepared:  # checking takes an answer
+        if session.baseline.needs_checking:
             return "init left locks, cursors, prepared statements or temporary objects"
         return None
 

@@ -22,7 +22,7 @@ def read_ending(session: PostgresSession, config: Config) -> tuple[str, ...]:
     if session.other_server or (config.reset == "session" and session.pooler != "transaction"):
         return ("ROLLBACK",)
     baseline = session.baseline
-    if not (baseline.prepared or baseline.init_objects):
+    if not baseline.needs_checking:
         return _usual_ending()
     return "ROLLBACK", _undo(baseline)
 
