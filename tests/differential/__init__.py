@@ -2,6 +2,8 @@
 
 Each program runs twice, on identical databases: through a pool of one or two connections, and on
 a new bare connection for each lease. Every result, every error and the committed data are compared.
+Other programs have bursts of concurrent `pool.reader()` calls. Each of those is compared with a
+read-only transaction on a new connection.
 
     program.py      what a program is made of
     generate.py     a seed and a vocabulary make a program

@@ -19,7 +19,7 @@ A few more need no rule, because the programs steer clear of them:
 import itertools
 
 from .outcome import CONNECTION_LOST, Status
-from .program import Acquire, Block, Call, Migrate, Savepoint, Shortcut, Swap, Transaction
+from .program import Acquire, Block, Call, Migrate, Reading, Savepoint, Shortcut, Swap, Transaction
 
 UNCOMMITTED_WORK = "UncommittedWork"
 _NO_SUCH_STATEMENT = "26000"
@@ -47,6 +47,7 @@ def agree(got, right):
         or (got.error in losses and _may_report_loss(right))
         or _is_emptied_setting(got, right)
         or _has_two_reasons_to_fail(got, right)
+        or _would_commit_a_read(got)
     )
 
 
@@ -77,6 +78,12 @@ def _is_emptied_setting(got, right):
     """PostgreSQL cannot forget a custom setting. After a reset it reads as '', not as NULL."""
     reads_it = "current_setting('app." in _sql(got)
     return reads_it and got.value is not None and got.value.replace("''", "None") == right.value
+
+
+def _would_commit_a_read(got):
+    """On MySQL, a reader refuses whatever would end its transaction."""
+    is_refused = isinstance(got.step, Reading) and _failed(got, "1792")
+    return is_refused and _sql(got) == "set autocommit = 1"
 
 
 def _has_two_reasons_to_fail(got, right):

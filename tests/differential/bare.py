@@ -68,6 +68,19 @@ class BareRun(Run):
             await self.driver.execute(conn, "select no_such_column", ())
         raise ApplicationError
 
+    async def burst(self, readings):
+        """Each different reading runs once, in a read-only transaction on a new connection."""
+        answers = {}
+        for reading in readings:
+            if reading.cancel_after is None and repr(reading) not in answers:
+                lease = Transaction(settings=reading.settings, readonly=True)
+                try:
+                    async with self.borrow(lease) as conn:
+                        answers[repr(reading)] = await self.driver.call(conn, reading)
+                except Exception as error:
+                    answers[repr(reading)] = error
+        return [answers.get(repr(reading)) for reading in readings]
+
     async def migrate(self, sql):
         async with self.borrow(Acquire()) as conn:
             await self.driver.script(conn, sql)

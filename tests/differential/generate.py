@@ -5,17 +5,19 @@ again. So each program draws a small part of the vocabulary, and uses nothing el
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .program import (
     Abandon,
     Acquire,
+    Burst,
     Call,
     Cancel,
     Inspect,
     Kill,
     Migrate,
     Program,
+    Reading,
     Savepoint,
     Shortcut,
     Swap,
@@ -73,13 +75,15 @@ class Vocabulary:
     insert: Write  # in every program, so that there is work to lose
     failing: tuple
     endless: tuple
+    large: Read  # gives as many rows as its argument says
+    control: tuple = ()  # what ends or changes a transaction, where a reader may run that
     fatal: tuple = ()  # these end their own connection; empty where connections cannot die
     repeats: tuple = (1, 1, 2)  # how often in a row a call may be made
 
 
-def generate(driver, seed):
+def generate(driver, seed, with_readers=False):
     """Return the program that this seed stands for."""
-    return _Generator(driver, seed).program()
+    return (_ReaderGenerator if with_readers else _Generator)(driver, seed).program()
 
 
 class _Generator:
@@ -231,3 +235,45 @@ class _Generator:
         is_slow = action == "executemany_thousands"
         times = self.random.choice(self.vocabulary.repeats) if repeat and not is_slow else 1
         return Call(action, statement.sql, args, times)
+
+
+class _ReaderGenerator(_Generator):
+    """Bursts of reads among the other events. Most reads are alike, so that they can share."""
+
+    def program(self):
+        reads = [each for each in self.statements if isinstance(each, Read)]
+        self.usual = [self.reading(reads or [Read("select 1")]) for _ in range(2)]
+        # It is quick and small until its argument is large, by when it shares a connection.
+        self.usual.append(Reading("fetch", self.vocabulary.large.sql, (1,)))
+        program = super().program()
+        return replace(program, events=(*program.events[:5], self.burst()))
+
+    def event(self):
+        return self.burst() if self.chance(0.5) else super().event()
+
+    def burst(self):
+        odd = [self.neighbour() for _ in range(2)]
+        readings = [
+            self.random.choice(odd if self.chance(0.2) else self.usual)
+            for _ in range(self.random.randint(8, 24))
+        ]
+        return Burst(tuple(self.cancelled(each) if self.chance(0.1) else each for each in readings))
+
+    def neighbour(self):
+        vocabulary = self.vocabulary
+        no_reads = [*(call.sql for call in self.changes), *self.some(vocabulary.control, 1)]
+        return self.choose(
+            (2, lambda: self.reading(self.statements)),
+            (2, lambda: self.reading(vocabulary.failing)),
+            (3 * bool(no_reads), lambda: self.reading(list(map(Statement, no_reads)))),
+            (2, lambda: self.reading([vocabulary.large])),
+            (1, lambda: self.cancelled(self.reading(vocabulary.endless))),
+        )
+
+    def reading(self, statements):
+        call = self.call(statements, ("fetch", "fetchrow", "fetchval"), repeat=False)
+        settings = self.random.choice(self.settings) if self.settings and self.chance(0.5) else None
+        return Reading(call.action, call.sql, call.args, settings=settings)
+
+    def cancelled(self, reading):
+        return replace(reading, cancel_after=self.random.choice((1, 2, 3, 5, 8, 20, 100)))

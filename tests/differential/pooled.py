@@ -41,6 +41,21 @@ class PooledRun(Run):
             return await self.driver.shortcut(self.pool, call)
         return await self.driver.call(conn, call)
 
+    async def burst(self, readings):
+        async def cancel(task, turns):
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            task.cancel()
+
+        async def read(reading):
+            fetch = getattr(self.pool.reader(reading.settings), reading.action)
+            return await fetch(self.driver.placeholders(reading.sql), *reading.args)
+
+        tasks = [asyncio.create_task(read(reading)) for reading in readings]
+        timed = zip(tasks, (reading.cancel_after for reading in readings), strict=True)
+        await asyncio.gather(*(cancel(task, turns) for task, turns in timed if turns is not None))
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
     async def migrate(self, sql):
         await self.pool.execute(sql)
 

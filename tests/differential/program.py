@@ -78,6 +78,21 @@ class Abandon:
 
 
 @dataclass(frozen=True)
+class Reading(Call):
+    """A call of `pool.reader(settings)`. It may be cancelled after some turns of the event loop."""
+
+    settings: dict | None = None
+    cancel_after: int | None = None
+
+
+@dataclass(frozen=True)
+class Burst:
+    """Readings that start together."""
+
+    steps: tuple = ()
+
+
+@dataclass(frozen=True)
 class Migrate:
     """A change of schema, by another client or through the pool."""
 

@@ -7,11 +7,13 @@ from .outcome import CONNECTION_LOST, HANGS, Outcome
 from .program import (
     Abandon,
     Acquire,
+    Burst,
     Call,
     Cancel,
     Inspect,
     Kill,
     Migrate,
+    Reading,
     Savepoint,
     Shortcut,
     Swap,
@@ -28,13 +30,14 @@ class ApplicationError(Exception):
 
 
 class Run:
-    """A subclass supplies `opened`, `borrow`, `call`, `migrate`, `swap` and `abandon`."""
+    """A subclass supplies `opened`, `borrow`, `call`, `burst`, `migrate`, `swap` and `abandon`."""
 
     def __init__(self, driver, database, program):
         self.driver, self.database, self.program = driver, database, program
         self.outcomes = []
         self._last_error = None
         self._lease_timeout = None
+        self._answer = None  # to the reading that is being noted
 
     async def run(self):
         await self.database.rebuild(self.program.schema)
@@ -65,6 +68,14 @@ class Run:
                 await self._observe(event, self.swap())
             case Abandon():
                 await self.abandon(event)
+            case Burst(readings):
+                await self._burst(readings)
+
+    async def _burst(self, readings):
+        for reading, answer in zip(readings, await self.burst(readings), strict=True):
+            if reading.cancel_after is None:
+                self._answer, self._last_error = answer, None
+                await self._step(None, reading, catches=True)
 
     async def _lease(self, lease):
         async with asyncio.timeout(None) as self._lease_timeout, self.borrow(lease) as conn:
@@ -98,6 +109,10 @@ class Run:
 
     async def perform(self, conn, step):
         match step:
+            case Reading():
+                if isinstance(self._answer, BaseException):
+                    raise self._answer
+                return self._answer
             case Call():
                 return await self.call(conn, step)
             case Cancel(call):

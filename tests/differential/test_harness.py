@@ -17,6 +17,7 @@ from .shrink import shrink
 def test_a_printed_program_reads_back_as_its_seed_made_it(driver):
     for seed in range(10):
         assert parse(source(generate(driver, seed))) == generate(driver, seed)
+        assert parse(source(generate(driver, seed, True))) == generate(driver, seed, True)
 
 
 async def test_a_leak_is_found_and_shrunk_to_its_cause(postgres_url):

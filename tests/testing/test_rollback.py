@@ -499,3 +499,30 @@ async def test_temp_tables_last_as_long_as_their_lease_or_transaction(pool):
             assert await pool.fetchval(TENANT) == ""
         assert await conn.scalar(text(TENANT)) == "7"
         assert await holder.fetchval("table mine") == 1
+
+
+async def test_readers_see_the_test_and_cannot_write_or_end_it(pool):
+    refused = (asyncpg.PostgresError, sqlite3.Error)
+    reader = pool.reader()
+    async with rollback(pool):
+        await pool.execute(insert(1))
+        for sql in (insert(2), "select nothing"):
+            with pytest.raises(refused):
+                await reader.fetch(sql)
+        for sql in ("commit", "/* a */ rollback and chain", "begin", "select pg_advisory_lock(1)"):
+            with contextlib.suppress(*refused):
+                await reader.fetch(sql)
+        assert await asyncio.gather(*(reader.fetchval(COUNT) for _ in range(8))) == [2] * 8
+        await pool.execute(insert(2))
+    assert await reader.fetchval(COUNT) == 1
+
+
+@on_postgres
+async def test_a_read_leaves_nothing_in_the_shared_session(pool):
+    locks = "select count(*) from pg_locks where locktype = 'advisory' and pid = pg_backend_pid()"
+    async with rollback(pool):
+        assert await pool.reader({"app.tenant": 7}).fetchval(TENANT) == "7"
+        await pool.reader().fetch(
+            "select set_config('app.tenant', '8', false), pg_advisory_lock(1)"
+        )
+        assert (await pool.fetchval(TENANT), await pool.fetchval(locks)) == ("", 0)

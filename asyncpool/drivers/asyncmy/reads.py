@@ -24,8 +24,10 @@ from asyncpool.drivers.asyncmy.session import IN_TRANSACTION, Session, error_cod
 T = TypeVar("T")
 
 _SQL_MODE = baseline.system_variable("sql_mode")
+_NOT_ALLOWED_IN_XA, _READ_ONLY_TRANSACTION, _TEMPORARY_TABLE_IN_XA = 1399, 1792, 4091
 _BEGIN = "XA START '{}'"
-# For a Galera cluster, which has no XA. Only an explicit READ WRITE gets past these.
+# A Galera cluster has no XA, and Oracle's MySQL reads no temporary table in it. Only an explicit
+# READ WRITE gets past these.
 _BEGIN_WITHOUT_XA = ("SET SESSION TRANSACTION READ ONLY", "START TRANSACTION")
 
 
@@ -43,31 +45,38 @@ async def read(
         opening.append(baseline.set_statement(settings.variables))
     name = secrets.token_hex(16)
     room = state.room_after_prefix if state and pipelining else 0
-    ending = ""
+    has_begun = False
 
-    async def begin_and_send(command: int, sql: str | bytes) -> None:
-        nonlocal ending
-        private.swap_interceptor(conn, earlier)
+    async def run(*begin: str) -> T:
+        async def begin_and_send(command: int, sql: str | bytes) -> None:
+            nonlocal has_begun
+            private.swap_interceptor(conn, earlier.pop())
+            await _send_behind(conn, begin, command, sql, room)
+            has_begun = True
+
+        earlier = [private.swap_interceptor(conn, begin_and_send)]
         try:
-            ending = f"XA END '{name}'; XA ROLLBACK '{name}'"
-            begin = ("SET TRANSACTION READ ONLY", _BEGIN.format(name))
-            await _send_behind(conn, (*opening, *begin), command, sql, room)
-        except errors.Error as error:
-            if error_code(error) != NOT_SUPPORTED_YET:
-                raise
-            ending = "ROLLBACK"
-            await _send_behind(conn, (*opening, *_BEGIN_WITHOUT_XA), command, sql, room)
+            return await statement()
+        finally:
+            if earlier:  # it failed before it sent anything
+                private.swap_interceptor(conn, earlier.pop())
 
-    earlier = private.swap_interceptor(conn, begin_and_send)
+    ending = [f"XA END '{name}'", f"XA ROLLBACK '{name}'"]
     try:
-        result = await statement()
-    finally:
-        if not ending:  # it failed before it sent anything
-            private.swap_interceptor(conn, earlier)
+        result = await run(*opening, "SET TRANSACTION READ ONLY", _BEGIN.format(name))
+    except errors.Error as error:
+        if error_code(error) == _NOT_ALLOWED_IN_XA:  # whose message would explain nothing
+            message = "Cannot execute statement in a READ ONLY transaction, as it would end that"
+            raise errors.OperationalError(_READ_ONLY_TRANSACTION, message) from error
+        if error_code(error) != (_TEMPORARY_TABLE_IN_XA if has_begun else NOT_SUPPORTED_YET):
+            raise
+        result = await run(*(ending if has_begun else ()), *_BEGIN_WITHOUT_XA)
+        ending = ["ROLLBACK"]
     if state is not None:
         session.send_reset()
     else:  # the connection will be closed, but the tables' locks should not wait for that
-        await conn.query(ending)
+        for each in ending:
+            await conn.query(each)
     return result
 
 

@@ -132,6 +132,7 @@ VOCABULARY = Vocabulary(
         Statement("select sleep(60)"),
         Write("insert into t (n) select sleep(?) from (select 1 union select 2) as two", 0, 60, 60),
     ),
+    large=Read("select repeat('x', 900 * ?)", 3000),
     fatal=(Statement("kill connection_id()"),),
 )
 

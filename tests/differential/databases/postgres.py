@@ -270,6 +270,8 @@ VOCABULARY = Vocabulary(
         Statement("select public.stall(1)"),
         Write("insert into public.t (n) values (public.stall(?))", 0, 1, 1),
     ),
+    large=Read("select n, repeat('x', 900) from generate_series(?::int, 1, -1) n", 3000),
+    control=("commit", "commit and chain", "rollback", "begin", "savepoint s"),
     fatal=(
         Statement(f"select {DIE}"),
         Write("insert into public.once values (?)", 9),  # dies during the commit

@@ -111,6 +111,7 @@ VOCABULARY = Vocabulary(
         Write("insert into once values (?)", 1, 2),
         Write("insert or rollback into once values (?)", 1, 2),
     ),
+    large=Read("select zeroblob(90 * ?)", 3000),
     endless=(
         Statement(ENDLESS + "select count(*) from c"),
         Write("insert into main.t (n) " + ENDLESS + "select count(*) + ? from c", 1),

@@ -162,7 +162,10 @@ async def test_results_and_errors_are_those_of_the_pool(driver, db, pool):
 async def test_the_server_refuses_writes(driver, db, pool, routines, tmp_path):
     reader = pool.reader()
     everywhere = (INSERT, "create table made (n int)", "create temporary table made (n int)")
-    for sql in (*everywhere, "drop table items", *WRITES[driver.family]):
+    for sql in (*everywhere, "drop table items"):
+        with pytest.raises(driver.error, match=r"(?i)read.?only"):
+            await reader.fetch(sql)
+    for sql in WRITES[driver.family]:
         with pytest.raises(driver.error):
             await reader.fetch(sql.replace("{folder}", str(tmp_path)))
     for sql in OPENINGS:
@@ -305,6 +308,20 @@ async def test_a_read_is_repeated_when_its_connection_dies(driver, db, pool):
     db.outside(INSERT)
     assert await read == 7
     assert pool.stats().bad_connections == 1
+
+
+@on(SERVERS)
+async def test_a_read_is_repeated_when_the_setup_hook_finds_its_connection_dead(driver, db):
+    kills = [db.kill_sessions]
+
+    async def setup(conn):
+        while kills:
+            kills.pop()()
+        await driver.rows(conn, "select 1")
+
+    pool = await db.open(max_size=1, setup=setup)
+    assert await pool.reader().fetchval("select 7") == 7
+    assert pool.stats().connects == 2
 
 
 @on(SERVERS)
