@@ -23,8 +23,8 @@ from psycopg.pq.abc import PGresult
 from asyncpool.drivers.postgres.flush import FlushTimer
 from asyncpool.drivers.postgres.plans import Effect
 from asyncpool.drivers.psycopg import private
-from asyncpool.drivers.psycopg.private import generators
-from asyncpool.drivers.psycopg.waiter import FAILED, IDLE
+from asyncpool.drivers.psycopg.private import WAIT_TO_READ, generators
+from asyncpool.drivers.psycopg.waiter import FAILED, IDLE, pass_notifications_on
 
 if TYPE_CHECKING:
     from asyncpool.drivers.psycopg.session import Session
@@ -57,6 +57,8 @@ class Prefix:
         self.is_reset_due = False
         #: A BEGIN, and what belongs with it.
         self.opening: Sequence[Statement] = ()
+        #: To follow the statement that takes the prefix along. It is emptied if that happens.
+        self.closing: Sequence[Statement] = ()
         #: The exchange of the latest `cursor.execute`.
         self.carrier: Any = None
 
@@ -123,9 +125,15 @@ class Prefix:
     def catch_up(self) -> PQGen[None]:
         """Send whatever is pending, and wait for the answer."""
         while self.is_pending:
-            yield from self._send(None) if self.opening else self._reset()
+            yield from self.send(None) if self.opening else self._reset()
 
-    def _send(self, statement: Callable[[], None] | None) -> PQGen[list[PGresult] | None]:
+    def make_way(self) -> PQGen[None]:
+        """`catch_up`, for a cursor that is then to send its statement in the usual way."""
+        yield from self.catch_up()
+        if self._session.waiter.cancel_task is not None:
+            raise psycopg.errors.QueryCanceled("the statement was cancelled before it was sent")
+
+    def send(self, statement: Callable[[], None] | None) -> PQGen[list[PGresult] | None]:
         """Run the prefix, and what `statement` sends. Returns None if that has not been run."""
         session, pgconn, opening = self._session, self._pgconn, self.opening
         if pgconn.transaction_status != IDLE:  # a reset has failed halfway
@@ -139,6 +147,9 @@ class Prefix:
                 statement()
         except Exception:  # libpq has refused it, and will again when it is sent alone
             statement = None
+        closing = () if statement is None else self.closing
+        for sql, values in closing:
+            pgconn.send_query_params(sql, values)
         pgconn.pipeline_sync()
         results = yield from self._results(resets)
         if self.is_reset_due:
@@ -153,36 +164,40 @@ class Prefix:
                 if pgconn.transaction_status == IDLE and BEGIN in opening:
                     self.opening = opening
                 raise self._error(result)
+        if closing:
+            self.closing = ()
+            failures = (result for result in results[first:] if result.status == FAILED)
+            return [next(failures, results[first])]
         return None if statement is None else results[first:]
-
-    def execute(self, statement: Callable[[], None] | None) -> PQGen[list[PGresult] | None]:
-        """Run the prefix for a cursor. If this returns None, its statement is still to be sent."""
-        results = None if statement is None else (yield from self._send(statement))
-        if results is None:
-            yield from self.catch_up()
-            if self._session.waiter.cancel_task is not None:
-                raise psycopg.errors.QueryCanceled("the statement was cancelled before it was sent")
-        return results
 
     def _results(self, resets: int) -> PQGen[list[PGresult]]:
         """Read up to the Sync, which may bring an error of its own, as a commit can fail."""
-        pgconn, fetch = self._pgconn, generators.fetch_many
+        pgconn = self._pgconn
+        is_busy, get_result = pgconn.is_busy, pgconn.get_result
         results: list[PGresult] = []
         try:
-            yield from generators.send(pgconn)
-            for _ in range(resets):
-                results += yield from fetch(pgconn)
-            if resets and len(results) == resets and results[-1].status == _DONE:
-                self.is_reset_due = False
-            while (more := (yield from fetch(pgconn))) and more[0].status != _SYNC:
-                results += more
-            self._session.waiter.raise_if_closed()
-            pgconn.exit_pipeline_mode()
+            if pgconn.flush():
+                yield from generators.send(pgconn)
+            while True:
+                while is_busy():
+                    yield WAIT_TO_READ
+                    pgconn.consume_input()
+                if (result := get_result()) is None:
+                    raise psycopg.OperationalError("the connection is lost")
+                if result.status == _SYNC:
+                    break
+                get_result()  # the None that follows each statement
+                results.append(result)
+                if len(results) == resets and result.status == _DONE:
+                    pass_notifications_on(pgconn)  # while it is known that they came before
+                    self.is_reset_due = False
         except psycopg.OperationalError:
             for result in results:
                 if result.status == FAILED:  # the server has said why it ended the session
                     raise self._error(result) from None
             raise
+        pgconn.exit_pipeline_mode()
+        pass_notifications_on(pgconn)
         return results
 
     def _reset(self) -> PQGen[None]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import _AsyncGeneratorContextManager
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import psycopg
@@ -82,7 +82,7 @@ class Hooked(psycopg.AsyncConnection[Any]):
         await super()._try_cancel()
 
 
-@functools.lru_cache(maxsize=32)
+@lru_cache(maxsize=32)
 def _hooked_cursor(base: Any) -> Any:
     def start_query(self: Any, query: object = None) -> PQGen[None]:
         first: PQGen[None] | None = self._conn.hooks.before_statement(query)
@@ -94,11 +94,27 @@ def _hooked_cursor(base: Any) -> Any:
         self._conn.prefix.carrier = gen
         return gen
 
-    def maybe_prepare_gen(self: Any, query: Query, **options: Any) -> PQGen[None]:
-        alone: PQGen[None] = base._maybe_prepare_gen(self, query, **options)
-        return (
-            _behind_prefix(self, query, alone, **options) if self._conn.prefix.is_pending else alone
-        )
+    def maybe_prepare_gen(
+        self: Any, query: Query, prepare: bool | None = None, binary: bool | None = None
+    ) -> PQGen[None]:
+        """psycopg's own steps, in one write with the prefix if the statement allows that."""
+        conn, results = self._conn, None
+        if conn.prefix.is_pending:
+            state, name = self._get_prepared(query, prepare)
+            if state is _PREPARED:
+                send = partial(self._send_query_prepared, name, query, binary=binary)
+                results = yield from conn.prefix.send(send)
+            elif state is _UNPREPARED and _fits_pipeline(query):
+                send = partial(self._execute_send, query, force_extended=True, binary=binary)
+                results = yield from conn.prefix.send(send)
+            if results is not None:
+                key = conn._prepared.maybe_add_to_cache(query, state, name)
+                conn._prepared.validate(key, state, name, results)
+                self._check_results(results)
+                self._set_results(results)
+                return
+            yield from conn.prefix.make_way()
+        yield from base._maybe_prepare_gen(self, query, prepare=prepare, binary=binary)
 
     def convert_query(self: Any, *args: Any, **kwargs: Any) -> Query:
         query: Query = base._convert_query(self, *args, **kwargs)
@@ -119,29 +135,6 @@ def _hooked_cursor(base: Any) -> Any:
         "_check_results": check_results,
     }
     return type(base.__name__, (base,), members)
-
-
-def _behind_prefix(
-    cursor: Any,
-    query: Query,
-    alone: PQGen[None],
-    prepare: bool | None = None,
-    binary: bool | None = None,
-) -> PQGen[None]:
-    """Do what `alone` would, in one write with the prefix if the statement allows that."""
-    conn, send = cursor._conn, None
-    state, name = cursor._get_prepared(query, prepare)
-    if state is _PREPARED:
-        send = functools.partial(cursor._send_query_prepared, name, query, binary=binary)
-    elif state is _UNPREPARED and _fits_pipeline(query):
-        send = functools.partial(cursor._execute_send, query, force_extended=True, binary=binary)
-    results = yield from conn.prefix.execute(send)
-    if results is None:
-        return (yield from alone)
-    key = conn._prepared.maybe_add_to_cache(query, state, name)
-    conn._prepared.validate(key, state, name, results)
-    cursor._check_results(results)
-    cursor._set_results(results)
 
 
 def _fits_pipeline(query: Query) -> bool:
@@ -247,7 +240,7 @@ def _check_names() -> None:
         "_get_prepared _maybe_prepare_gen _send_query_prepared _set_results _start_query",
         psycopg.AsyncPipeline(conn): "_exit level",
         errors: "error_from_result",
-        generators: "copy_from execute fetch fetch_many send",
+        generators: "copy_from execute fetch send",
     }
     missing = [
         name for of, names in needed.items() for name in names.split() if not hasattr(of, name)

@@ -20,7 +20,15 @@ from asyncpool.drivers.psycopg.cancel import request_cancel
 from asyncpool.drivers.psycopg.pipeline import Prefix
 from asyncpool.drivers.psycopg.reset import Reset
 from asyncpool.drivers.psycopg.statements import Statements
-from asyncpool.drivers.psycopg.waiter import ACTIVE, BROKEN, FAILED, IDLE, IN_TRANSACTION, Waiter
+from asyncpool.drivers.psycopg.waiter import (
+    ACTIVE,
+    BROKEN,
+    FAILED,
+    IDLE,
+    IN_TRANSACTION,
+    Waiter,
+    pass_notifications_on,
+)
 
 Result = TypeVar("Result")
 
@@ -211,9 +219,7 @@ class Session(PostgresSession):
     def _read_for_ever(self) -> PQGen[None]:
         pgconn = self.pgconn
         while True:
-            while (notification := pgconn.notifies()) is not None:
-                if pgconn.notify_handler is not None:
-                    pgconn.notify_handler(notification)
+            pass_notifications_on(pgconn)
             yield private.WAIT_TO_READ
             pgconn.consume_input()
 

@@ -291,6 +291,13 @@ class Waiter:
                 sock.detach()
 
 
+def pass_notifications_on(pgconn: PGconn) -> None:
+    """Give those that libpq has read to its handler, as each of psycopg's exchanges does."""
+    while (notification := pgconn.notifies()) is not None:
+        if pgconn.notify_handler is not None:
+            pgconn.notify_handler(notification)
+
+
 def _started(gen: PQGen[None]) -> PQGen[None]:
     next(gen)
     return gen
