@@ -59,7 +59,11 @@ class PrivateStatements:
             await conn.session.runner.before(sql, None)
             return statement.get_attributes(), await statement.cursor(*args)
 
-    async def fetch(self, conn: Connection, cursor: Cursor[Any], count: int) -> list[Any]:
+    async def fetch(
+        self, conn: Connection, columns: Columns, cursor: Cursor[Any], count: int
+    ) -> list[Any]:
+        if not _has_anonymous_record(columns):
+            return await cursor.fetch(count)
         with self._in_force(conn):
             restore_types(conn)
             return await cursor.fetch(count)
@@ -86,7 +90,7 @@ class PrivateStatements:
         self, conn: Connection, args: Sequence[Any], statement: Statement, timeout: None
     ) -> Result:
         columns = await private.columns(conn, statement)
-        if any(column.type.name in ("record", "record[]") for column in columns):
+        if _has_anonymous_record(columns):
             restore_types(conn)
         elif statement.name:
             ready = {old: its for old, its in self._ready.get(conn, {}).items() if not old.closed}
@@ -111,6 +115,10 @@ class PrivateStatements:
             for name in names:
                 install_codec(session.server, _found(name), baseline.get(name, {}))
             restore_types(conn)
+
+
+def _has_anonymous_record(columns: Columns) -> bool:
+    return any(column.type.name in ("record", "record[]") for column in columns)
 
 
 def restore_types(conn: Connection) -> None:

@@ -140,8 +140,8 @@ class _DriverConnection:
         if not query.is_streamed:
             return _Result(*await self._run(statements.execute, query.sql, query.args))
         columns, cursor = await self._run(statements.open_cursor, query.sql, query.args)
-        stream = SimpleNamespace(fetch=lambda count: self._run(statements.fetch, cursor, count))
-        return _Result(columns, stream)
+        fetch = functools.partial(self._run, statements.fetch, columns, cursor)
+        return _Result(columns, SimpleNamespace(fetch=fetch))
 
     async def executemany(self, sql: str, rows: Sequence[Any]) -> None:
         await self._run(self._dialect.statements.executemany, sql, rows)
