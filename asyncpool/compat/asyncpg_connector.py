@@ -53,8 +53,13 @@ class CompatConnector(AsyncpgConnector):
         return super().address({**self._keywords, **arguments})
 
     async def connect(self, **arguments: Any) -> Any:
-        loop = asyncio.get_running_loop()
-        return await super().connect(**{"loop": loop, **self._keywords, **arguments})
+        return await super().connect(**self._with_keywords(arguments))
+
+    async def log_in(self, given: Mapping[str, Any]) -> Any:
+        return await super().log_in(self._with_keywords(given))
+
+    def _with_keywords(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {"loop": asyncio.get_running_loop(), **self._keywords, **arguments}
 
 
 async def _call(connect: Connect, dsn: object, /, *, timeout: None, **keywords: Any) -> Any:

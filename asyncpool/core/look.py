@@ -60,10 +60,10 @@ class Look:
     def is_on_spare(self) -> bool:
         return self._job is None
 
-    def start(self) -> bool:
+    def start(self, *, may_use_spare: bool) -> bool:
         """Returns False if it has to wait for another pool's extra connection to close."""
         state = self._state
-        for entry in reversed(state.bag.idle.values()):
+        for entry in reversed(state.bag.idle.values()) if may_use_spare else ():
             if self._probe.address(entry.conn) == self.address:
                 state.bag.reserve(entry, state.bag.checking, state.clock.now())
                 limit = min(self._asker.query_timeout, state.config.validation_timeout or 1)

@@ -166,7 +166,8 @@ class StallMonitor:
             first = min(due, key=lambda stall: stall.looked_at)
             first.address = self._probe.address(first.conn)
         look = Look(self._state, self._lifecycle, self._probe, first.address, self)
-        if look.start():
+        # Behind a pooler there is nothing to ask, and only a login is sure not to be queued.
+        if look.start(may_use_spare=self._probe.backend(first.conn) is not None):
             self._look, self._looked_at = look, self._time
             self._ending = [stall for stall in self._abandoned if stall.address == first.address]
             self._abandoned = [stall for stall in self._abandoned if stall not in self._ending]

@@ -64,7 +64,7 @@ class State:
         # For a lease that waits for a lock: the pid in its way, with its lease if it is one of
         # ours, then the pid in the way of that one, and so on.
         self.lock_waits: dict[Lease[Any], list[tuple[int, Lease[Any] | None]]] = {}
-        # For a lease whose statement the pool has stopped: gives what to raise in place of an error.
+        # For a lease whose statement the pool has stopped: what to raise in place of an error.
         self.replaced_errors: dict[Lease[Any], Callable[[Exception], Exception | None]] = {}
         self.generation = 0
         self.successes = 0  # connects and pings that worked

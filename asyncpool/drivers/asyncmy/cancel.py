@@ -65,12 +65,15 @@ class Canceller:
         """Stop this session's QUERY or CONNECTION, by way of another."""
         other = await self._connect()
         try:
-            # The address may lead to another server by now, where the number is someone else's.
-            if self._identity and await self._look_up(other) == self._identity:
-                await other.query(f"KILL {what} {self._id}")
+            await self.kill_from(other, what)
             await other.ensure_closed()
         finally:
             private.abort(other)
+
+    async def kill_from(self, other: Connection, what: str) -> None:
+        # The address may lead to another server by now, where the number is someone else's.
+        if self._identity and await self._look_up(other) == self._identity:
+            await other.query(f"KILL {what} {self._id}")
 
     async def _run(self, is_commit: bool) -> None:
         async with asyncio.timeout(self._timeout):

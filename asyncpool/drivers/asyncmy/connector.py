@@ -28,6 +28,7 @@ from asyncpool.drivers.asyncmy.session import (
     error_code,
     session_of,
 )
+from asyncpool.drivers.asyncmy.stalls import AsyncmyProbe
 from asyncpool.drivers.failover import Demoted, Failover
 from asyncpool.drivers.sockets import has_hung_up, has_input
 
@@ -46,6 +47,7 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
     def __init__(self, url: object) -> None:
         self._server = Server(url)
         self._failover = Failover()
+        self.stall_probe = self._probe = AsyncmyProbe(self._log_in)
         # Whether new connections find a baseline, whatever `reset` is. None until the first read.
         self._resets_reads: bool | None = None
         self.pool_options = self._server.pool_options
@@ -58,14 +60,23 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         self._settings = settings
 
     async def connect(self, **arguments: Any) -> asyncmy.Connection:
-        conn = await self._server.connect(arguments)
+        conn = await self._log_in(arguments)
         try:
-            canceller = Canceller(conn, self._connect_again, self.config.cleanup_timeout)
-            await Session(conn, canceller).start(self._settings, self.on_disconnect)
+            await self._probe.identify(conn)
+            await session_of(conn).start(self._settings, self.on_disconnect)
         except BaseException:
             private.abort(conn)
             raise
         return cast(asyncmy.Connection, conn)
+
+    async def _log_in(self, arguments: Mapping[str, Any]) -> private.Connection:
+        conn = await self._server.connect(arguments)
+        try:
+            Session(conn, Canceller(conn, self._connect_again, self.config.cleanup_timeout))
+        except BaseException:
+            private.abort(conn)
+            raise
+        return conn
 
     async def _connect_again(self) -> private.Connection:
         return await self._server.connect(await self.config.connect_arguments())

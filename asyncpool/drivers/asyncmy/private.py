@@ -45,6 +45,7 @@ class _Input(Protocol):
     eof: bool
     transport: asyncio.Transport | None  # set until the socket has closed
     _read_waiter: asyncio.Future[None] | None
+    _drain_waiter: asyncio.Future[None] | None
     _closed_waiter: asyncio.Future[None]
 
 
@@ -203,6 +204,11 @@ def allows_local_files(conn: Connection) -> bool:
 
 def is_closed(conn: Connection) -> bool:
     return conn._transport is None or conn._transport.is_closing() or conn._proto.eof
+
+
+def waiter_of(conn: Connection) -> object:
+    """What asyncmy awaits to read or write, if anything. Each wait has a new one."""
+    return conn._proto._read_waiter or conn._proto._drain_waiter
 
 
 def has_unread_input(conn: Connection) -> bool:

@@ -24,6 +24,7 @@ from asyncpool.drivers.asyncpg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.asyncpg.private import Connection
 from asyncpool.drivers.asyncpg.read_batch import AsyncpgReadBatch, can_batch
 from asyncpool.drivers.asyncpg.session import Session
+from asyncpool.drivers.asyncpg.stalls import AsyncpgProbe
 from asyncpool.drivers.asyncpg.transcoder import Transcoder
 from asyncpool.drivers.postgres.connector import PostgresConnector
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Effects, Plans
@@ -48,6 +49,7 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
         self.set_url(url, connect=connect)
         self._last_arguments: Mapping[str, Any] = {}
         self._effects = Effects()
+        self.stall_probe = AsyncpgProbe(self._session, self.log_in)
         self._transcoders: deque[Transcoder] = deque(maxlen=_SPARE_TRANSCODERS)
         self._logged_reasons: set[str] = set()
 

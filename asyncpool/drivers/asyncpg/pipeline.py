@@ -22,6 +22,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NoReturn
@@ -40,6 +41,8 @@ _ATTEMPTS = 3
 _READY = b"Z\0\0\0\5"
 _IDLE, _FAILED = _READY + b"I", _READY + b"E"
 _LONGEST_ERROR = 1024
+_QUERY, _COPY_DATA = b"Qd"
+_COPY_IN_RESPONSE = re.compile(rb"G\0\0..[\0\1]", re.S)
 _BEGIN, _ROLLBACK = statement("BEGIN"), statement("ROLLBACK")
 _BEGIN_SETUP, _COMMIT = statement("START TRANSACTION"), statement("COMMIT")
 
@@ -70,6 +73,8 @@ class Pipeline(asyncio.BufferedProtocol):
         #: ahead of its Sync, so an error skips them, and asyncpg takes their replies for its own.
         self.ending = b""
         self.reset: messages.Reset
+        self.reads = 0
+        self._last_request = 0  # the type of the message that began the last write
 
         # Waiting to go out with the next write, as one item for each statement.
         self._due: Sequence[bytes] = ()  # a reset, then what `defer_setup` has added
@@ -112,6 +117,17 @@ class Pipeline(asyncio.BufferedProtocol):
     @property
     def is_aborted(self) -> bool:
         return self._tail == _FAILED
+
+    @property
+    def awaits_reply(self) -> bool:
+        """Not while asyncpg has paused reading, as it does for a COPY's slow output."""
+        return not self.is_ready and self._transport.is_reading()
+
+    @property
+    def is_copying_in(self) -> bool:
+        if self._last_request == _QUERY:
+            return _COPY_IN_RESPONSE.search(self._tail) is not None
+        return self._last_request == _COPY_DATA
 
     @property
     def has_prefix(self) -> bool:
@@ -203,7 +219,7 @@ class Pipeline(asyncio.BufferedProtocol):
     def write(self, data: bytes | memoryview) -> None:
         if self._transport.is_closing():
             return  # uvloop would raise. asyncpg is told by `connection_lost`
-        self._tail, self._needs_sync = b"", False
+        self._tail, self._needs_sync, self._last_request = b"", False, data[0]
         if self.ahead:
             data, self.ahead = self.ahead + data, b""
         elif self.ending and messages.ends_with_execute(data):
@@ -243,6 +259,7 @@ class Pipeline(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         data = self._buffer[:nbytes].tobytes()
+        self.reads += 1
         if self._owed and not (self.is_holding or self._partial):
             usual = self._usual_replies.get(self._owed)
             if usual is not None and data.startswith(usual):

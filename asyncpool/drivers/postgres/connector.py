@@ -11,7 +11,7 @@ from asyncpool.base.config import Config
 from asyncpool.base.connector import Conn, Fault, ListenConnector
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.failover import Demoted, Failover
-from asyncpool.drivers.postgres import locks, poolers
+from asyncpool.drivers.postgres import locks, poolers, stalls
 from asyncpool.drivers.postgres.baseline import Baseline, survey
 from asyncpool.drivers.postgres.reads import CANNOT_UNDO
 from asyncpool.drivers.postgres.session import PoolerMode, PostgresSession
@@ -108,6 +108,8 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
         conn = await self._open(arguments)
         session = self._session(conn)
         try:
+            names = (name for marker, name in _OTHER_SERVERS.items() if session.reported(marker))
+            session.other_server = next(names, None)
             session.pooler = (
                 "transaction" if transaction_mode else await self._find_pooler(session, arguments)
             )
@@ -120,10 +122,18 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
         session.abort()
         return await self.connect(**given)  # with the arguments for transaction mode
 
+    async def log_in(self, given: Mapping[str, Any]) -> Conn:
+        """`connect`, without any statement."""
+        config, mode = self.config, self._is_transaction_mode(self.config)
+        return await self._open(self._connect_arguments(config, given, transaction_mode=mode))
+
     async def _find_pooler(
         self, session: Session, arguments: Mapping[str, Any]
     ) -> PoolerMode | None:
-        if await session.backend_pid() == session.announced_pid:
+        if session.other_server is None:
+            session.identity = await stalls.identify(session)
+        pid = session.identity.pid if session.identity else await session.backend_pid()
+        if pid == session.announced_pid:
             return None
         config = self.config
         sets_state = config.settings or config.init
@@ -156,8 +166,6 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
         return self._found_mode
 
     async def _set_up(self, session: Session, config: Config) -> None:
-        names = (name for marker, name in _OTHER_SERVERS.items() if session.reported(marker))
-        session.other_server = next(names, None)
         session.settings = setting_texts(config.settings or {})
         if session.pooler and session.is_own_postgres_session:
             rows = await session.fetch(poolers.STARTUP_SETTINGS_QUERY)

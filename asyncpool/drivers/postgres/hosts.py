@@ -8,6 +8,7 @@ import random
 import re
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from enum import IntEnum, auto
 from typing import Generic, NamedTuple, TypeVar
 
@@ -21,6 +22,9 @@ Conn = TypeVar("Conn")
 _ATTEMPT_DELAY, _PRIMARY_ATTEMPT_DELAY = 1.0, 0.25
 _CANCEL_TIMEOUT = 0.25
 _PRIMARY_TARGETS = ("primary", "read-write")
+
+#: If this is an address and port that has been connected to before, no other is tried.
+only_address: ContextVar[object] = ContextVar("asyncpool.only_address", default=None)
 
 
 class Server(NamedTuple):
@@ -80,6 +84,7 @@ class HostSelector(Generic[Conn]):
         self._discard = discard
         self._resolves_names = resolves_names
         self._last_primary: tuple[Server, ...] = ()  # with its address, and without
+        self._reached: dict[object, Server] = {}  # by address and port
 
     async def connect(
         self,
@@ -89,6 +94,10 @@ class HostSelector(Generic[Conn]):
     ) -> Conn:
         """Connect to a server that `keywords` allow, giving each `timeout` seconds."""
         untried = self._ordered(list_servers(keywords), keywords)
+        if (server := self._reached.get(only_address.get())) is not None:
+            if not any((each.host, each.port) == (server.host, server.port) for each in untried):
+                raise LookupError(f"the pool no longer connects to {server}")
+            untried = [server._replace(target="any")]
         target = untried[0].target
         if target == "prefer-standby":
             untried = [s._replace(target=kind) for kind in ("standby", "any") for s in untried]
@@ -129,8 +138,9 @@ class HostSelector(Generic[Conn]):
                 )
         finally:
             await self._cancel_all_but(winner, tasks)
+        server = tried[tasks.index(winner)]
+        self._reached[server.address or server.host, server.port] = server
         if target in _PRIMARY_TARGETS:
-            server = tried[tasks.index(winner)]
             self._last_primary = (server, server._replace(address=""))
         return winner.result()
 

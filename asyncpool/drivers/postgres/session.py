@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from asyncpool.drivers.failover import WriteAccess
 from asyncpool.drivers.postgres.baseline import Baseline, Fetch
 from asyncpool.drivers.postgres.plans import Plans
 from asyncpool.drivers.postgres.quoting import identifier
+
+if TYPE_CHECKING:
+    from asyncpool.drivers.postgres.stalls import Identity
 
 PoolerMode = Literal["session", "transaction"]
 
@@ -21,6 +24,8 @@ class PostgresSession(ABC):
     pooler: PoolerMode | None = None
     #: The server's name, if it only speaks PostgreSQL's protocol.
     other_server: str | None = None
+    #: None on another server, and if the pooler was known to share sessions.
+    identity: Identity | None = None
     #: What the session is given before `init`: the pool's `settings`, and what a pooler set.
     settings: dict[str, Any]
     #: The statements and arguments that `init` sent. The driver records them.

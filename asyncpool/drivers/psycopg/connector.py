@@ -21,6 +21,7 @@ from asyncpool.drivers.psycopg import private, reads
 from asyncpool.drivers.psycopg.connect import ConnectionFactory
 from asyncpool.drivers.psycopg.handle import PROXIES, ConnectionReleased
 from asyncpool.drivers.psycopg.session import PooledConnection, Session
+from asyncpool.drivers.psycopg.stalls import PsycopgProbe
 from asyncpool.drivers.psycopg.waiter import ABORTED, BROKEN, IDLE, IN_TRANSACTION
 from asyncpool.drivers.sockets import has_hung_up, has_input, wait_for_hang_up
 
@@ -54,6 +55,7 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
         self.pool_options = self._factory.pool_options
         self._host_count = 1
         self._effects = Effects()
+        self.stall_probe = PsycopgProbe(self._session, self.log_in)
         self._is_own_class = connection_class is not psycopg.AsyncConnection
         self._is_libpq_used = False
 

@@ -59,6 +59,7 @@ class Waiter:
         self._registered_for = 0
         self._timer: asyncio.TimerHandle | None = None
         self._steps = 0
+        self.wakeups = 0  # how often the socket has been ready
         self._is_shared = False  # a borrower may be watching the socket too
         self._is_in_psycopg = False
         self._is_dropped = False
@@ -67,6 +68,11 @@ class Waiter:
         self._fatal_error: psycopg.Error | None = None
         self._pass_notice_on = self._pgconn.notice_handler
         self._pgconn.notice_handler = self._on_notice
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether an exchange waits for the server."""
+        return self._exchange is not None and not self._exchange[2].done()
 
     def _on_notice(self, notice: PGresult) -> None:
         field = pq.DiagnosticField
@@ -172,6 +178,7 @@ class Waiter:
             self._unregister()
             return
         gen, context, reply = self._exchange
+        self.wakeups += 1
         try:
             wanted = context.run(self._step, gen, ready)
             if wanted != self._registered_for:

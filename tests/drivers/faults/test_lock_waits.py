@@ -1,0 +1,145 @@
+"""Statements that wait for a lock: what the diagnoses say, and deadlocks within a task."""
+
+import asyncio
+import re
+import sys
+
+import pytest
+from sqlalchemy import text
+
+from asyncpool import PoolDeadlock, PoolTimeout
+from asyncpool.integrations.sqlalchemy import create_async_engine
+from tests.drivers.conformance.drivers import on
+from tests.drivers.faults.checks import PATIENCE, filled
+from tests.drivers.faults.test_stalls import ASYNCPG, EACH, POSTGRES
+from tests.rig import eventually
+
+UPDATE = "update items set name = '{}' where id = {}"
+
+
+@pytest.fixture
+def open_pool(db):
+    async def open_pool(**options):
+        db.outside("insert into items values (1, ''), (2, '')")
+        return await filled(await db.open(**{"stall_timeout": 0.8} | options))
+
+    return open_pool
+
+
+def line(offset):
+    return f"test_lock_waits.py:{sys._getframe(1).f_lineno + offset}"
+
+
+async def until_blocked(pool, count=1):
+    await eventually(lambda: sum(bool(each.lock_wait) for each in pool.holders()) == count)
+
+
+@on(EACH)
+async def test_a_holder_that_waits_for_a_lock_says_whose(driver, open_pool):
+    pool = await open_pool(max_size=2)
+    async with pool.transaction() as conn:
+        place, pid = line(-1), await driver.value(conn, driver.session_query)
+        await driver.rows(conn, UPDATE.format("a", 1))
+        waiting = asyncio.create_task(pool.execute(UPDATE.format("b", 1)))
+        await until_blocked(pool)
+        blocker, blocked = pool.holders()
+        assert (blocker.lock_wait, blocked.blocked_by) == (None, pid)
+        said = f"waiting for a lock behind pid {pid} (borrowed at {place})"
+        assert said in str(blocked)
+        with pytest.raises(PoolTimeout, match=re.escape(said)):
+            await pool.acquire(timeout=0)
+    await waiting
+
+
+@on(EACH)
+async def test_a_blocker_outside_the_pool_has_only_its_pid(driver, db, open_pool):
+    pool, other = await open_pool(max_size=2), await db.open(max_size=1)
+    async with pool.acquire() as conn:
+        async with other.transaction() as outsider:
+            pid = await driver.value(outsider, driver.session_query)
+            await driver.rows(outsider, UPDATE.format("a", 1))
+            waiting = asyncio.create_task(driver.run(conn, UPDATE.format("b", 1)))
+            await until_blocked(pool)
+            assert str(pool.holders()[0]).endswith(f"waiting for a lock behind pid {pid}")
+        await waiting
+        assert pool.holders()[0].lock_wait is None
+
+
+@on(POSTGRES)
+@pytest.mark.parametrize(
+    ("sql", "options"),
+    [
+        (UPDATE.format("a", 1), {"max_size": 2, "stall_timeout": None}),
+        ("select pg_advisory_xact_lock(1)", {"max_size": 3, "settings": {"role": "pg_monitor"}}),
+    ],
+    ids=["row, full pool", "advisory, spare"],
+)
+async def test_a_task_that_waits_for_its_own_lock_is_told(driver, db, open_pool, sql, options):
+    pool = await open_pool(**options)
+    async with asyncio.timeout(PATIENCE), pool.transaction() as conn:
+        outer = line(-1)
+        await driver.rows(conn, sql)
+        with pytest.raises(PoolDeadlock, match=f"at {line(1)} waits.*borrowed at {outer};"):
+            await pool.execute(sql)
+        assert db.outside("select from pg_locks where not granted") == []
+    assert pool.stats().deadlocks == 1
+    assert not any(pool.stats().closes.values())
+
+
+@on(POSTGRES)
+async def test_the_wait_may_pass_through_another_client_and_wait_for(driver, db, open_pool):
+    pool, other = await open_pool(max_size=2), await db.open(max_size=1)
+    both = f"{UPDATE.format('b', 2)}; {UPDATE.format('b', 1)}"
+    async with pool.transaction() as conn:
+        await driver.rows(conn, UPDATE.format("a", 1))
+        between = asyncio.create_task(other.execute(both))
+        await eventually(lambda: db.outside("select true from pg_locks where not granted"))
+        with pytest.raises(PoolDeadlock):
+            await asyncio.wait_for(pool.execute(UPDATE.format("c", 2)), PATIENCE)
+    await between
+    assert db.outside("select name from items") == [("b",), ("b",)]
+
+
+@on([ASYNCPG])
+async def test_one_of_two_tasks_that_wait_for_each_other_is_failed(open_pool):
+    pool, locked = await open_pool(max_size=4), asyncio.Barrier(2)
+
+    async def cross(own, other):
+        async with pool.transaction() as conn:
+            await conn.execute(UPDATE.format("a", own))
+            await locked.wait()
+            await pool.execute(UPDATE.format("b", other))
+
+    async with asyncio.timeout(PATIENCE):
+        outcomes = await asyncio.gather(cross(1, 2), cross(2, 1), return_exceptions=True)
+    assert {type(outcome) for outcome in outcomes} == {PoolDeadlock, type(None)}
+
+
+@on([ASYNCPG])
+async def test_nested_sqlalchemy_transactions_are_told(open_pool):
+    engine, update = create_async_engine(await open_pool(max_size=2)), text(UPDATE.format("a", 1))
+    async with asyncio.timeout(PATIENCE), engine.begin() as outer:
+        await outer.execute(update)
+        with pytest.raises(PoolDeadlock):
+            async with engine.begin() as inner:
+                await inner.execute(update)
+
+
+@on(POSTGRES)
+async def test_it_is_no_deadlock_if_another_task_runs_either_side(driver, open_pool):
+    pool = await open_pool(max_size=2)
+
+    async def commit_later(conn):
+        await until_blocked(pool)
+        await asyncio.sleep(0.2)
+        await driver.commit(conn)
+
+    async with pool.acquire() as first, pool.acquire() as second:
+        for is_waiter in (True, False):
+            await driver.begin(first)
+            await driver.rows(first, UPDATE.format("a", 1))
+            sides = [driver.run(second, UPDATE.format("b", 1)), commit_later(first)]
+            task = asyncio.create_task(sides.pop(is_waiter))
+            await sides[0]
+            await task
+    assert pool.stats().deadlocks == 0
