@@ -12,7 +12,7 @@ from typing import Any
 import asyncpg
 
 from asyncpool import Config, Connector, Fault, Pool, PoolError, SqlConnector
-from asyncpool.base.connector import FetchMethod
+from asyncpool.base.batch import FetchMethod
 from asyncpool.base.handle import Dependent, Proxies
 from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg import AsyncpgConnector

@@ -13,8 +13,9 @@ from typing import Any, Self
 
 from aiosqlite import Connection
 
+from asyncpool.base.batch import FetchMethod
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault, FetchMethod, SqlConnector, WriteLockNeeded
+from asyncpool.base.connector import Fault, SqlConnector, WriteLockNeeded
 from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.drivers.aiosqlite import pragmas, reads, scripts, shortcuts
 from asyncpool.drivers.aiosqlite.connect import check_arguments, connect, parse_argument

@@ -12,8 +12,9 @@ import asyncmy
 from asyncmy import errors
 from asyncmy.cursors import Cursor, SSCursor
 
+from asyncpool.base.batch import FetchMethod
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault, FetchMethod, LockConnector
+from asyncpool.base.connector import Fault, LockConnector
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.asyncmy import baseline, private, reads
 from asyncpool.drivers.asyncmy.baseline import parse_settings
@@ -151,7 +152,7 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         if session.needs_cleanup or not session.is_at_rest:
             return False
         status = session.conn.server_status
-        if not whole_session:
+        if not (whole_session or session.reset.is_pending):  # as it is after a read
             is_changed = (status ^ session.clean_status) & (IN_TRANSACTION | AUTOCOMMIT)
             return not (is_changed or session.has_backlog)
         if status & IN_TRANSACTION or not self._can_defer(session):
@@ -164,7 +165,7 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
 
     def _can_defer(self, session: Session) -> bool:
         """Tell whether the next borrower may be left to read the replies to a reset."""
-        state = session.baseline
+        state = session.read_baseline
         return self.config.pipelining and _CAN_SEE_HANGUP and bool(state and state.has_database)
 
     def in_transaction(self, conn: asyncmy.Connection) -> bool:

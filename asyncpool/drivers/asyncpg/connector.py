@@ -13,9 +13,9 @@ from typing import Any
 
 import asyncpg
 
-from asyncpool.base.batch import ReadBatch
+from asyncpool.base.batch import FetchMethod, ReadBatch
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault, FetchMethod
+from asyncpool.base.connector import Fault
 from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg import messages, private, reads

@@ -11,8 +11,9 @@ from typing import Any
 import psycopg
 from psycopg.rows import AsyncRowFactory, TupleRow, tuple_row
 
+from asyncpool.base.batch import FetchMethod
 from asyncpool.base.config import Config
-from asyncpool.base.connector import Fault, FetchMethod
+from asyncpool.base.connector import Fault
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers import postgres
 from asyncpool.drivers.postgres.connector import PostgresConnector
