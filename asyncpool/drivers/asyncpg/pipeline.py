@@ -41,7 +41,7 @@ _ATTEMPTS = 3
 _READY = b"Z\0\0\0\5"
 _IDLE, _FAILED = _READY + b"I", _READY + b"E"
 _LONGEST_ERROR = 1024
-_QUERY, _COPY_DATA = b"Qd"
+_QUERY, _PARSE, _COPY_DATA = b"QPd"
 _COPY_IN_RESPONSE = re.compile(rb"G\0\0..[\0\1]", re.S)
 _BEGIN, _ROLLBACK = statement("BEGIN"), statement("ROLLBACK")
 _BEGIN_SETUP, _COMMIT = statement("START TRANSACTION"), statement("COMMIT")
@@ -121,7 +121,9 @@ class Pipeline(asyncio.BufferedProtocol):
     @property
     def awaits_reply(self) -> bool:
         """Not while asyncpg has paused reading, as it does for a COPY's slow output."""
-        return not self.is_ready and self._transport.is_reading()
+        is_unsent = self.opening and not self.is_holding
+        is_prepared = self._last_request == _PARSE and self._tail
+        return not (self.is_ready or is_unsent or is_prepared) and self._transport.is_reading()
 
     @property
     def is_copying_in(self) -> bool:

@@ -233,6 +233,24 @@ async def test_a_slow_source_or_consumer_or_a_wait_for_notifications_is_no_stall
     assert (await db.committed(pool), sum(received)) == ([0, 1, 2, 3], 2_000_000)
 
 
+@on([ASYNCPG])
+async def test_a_method_that_waits_for_something_else_is_no_stall(db):
+    class Patient(asyncpg.Connection):
+        async def wait(self, *, prepare):
+            if prepare:
+                await self.prepare("select 1")  # which the server answers with no ReadyForQuery
+            await asyncio.sleep(SLOW)
+            return await self.fetchval("select 1")
+
+    pool = await db.open(max_size=2, connect_args={"connection_class": Patient}, **QUICK)
+
+    async def wait(prepare):
+        async with pool.transaction() as conn:
+            return await conn.wait(prepare=prepare)
+
+    assert await asyncio.gather(wait(True), wait(False)) == [1, 1]
+
+
 @on(EACH)
 async def test_a_result_that_trickles_in_is_no_stall(driver, db, link):
     pool = await db.open(link.url, max_size=1, **QUICK)
