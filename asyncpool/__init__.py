@@ -14,7 +14,7 @@ from asyncpool.base.errors import (
     UncommittedWork,
 )
 from asyncpool.base.events import Listener
-from asyncpool.base.stats import CloseReason, Health, Holder, PoolStats
+from asyncpool.base.stats import CloseReason, Health, Holder, PoolStats, ReplicaStats
 from asyncpool.core.lease import Lease
 from asyncpool.factory import create_pool, from_env
 from asyncpool.group import PoolGroup
@@ -45,6 +45,7 @@ __all__ = [
     "PoolStats",
     "PoolTimeout",
     "Reader",
+    "ReplicaStats",
     "SqlConnector",
     "TooManyWaiters",
     "Transaction",

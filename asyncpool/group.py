@@ -47,6 +47,7 @@ class PoolGroup:
         self._url_for = url_for
         self._options = options
         self._config = build_config({"name": f"group-{next(_numbers)}", "min_idle": 0, **options})
+        _refuse_replicas(self._config)
         self._budget = Budget(self._config.name, count_parser(1)("max_total", max_total) or 1)
         self._is_open = self._is_closed = False
         self._listeners: tuple[Listener, ...] = ()
@@ -215,6 +216,7 @@ class _Member(Pool[Any]):
         shown = str(key) if _PLAIN_KEY.fullmatch(str(key)) else f"#{hash(key) % 16**6:06x}"
         options: Any = {"min_idle": 0, **connector.pool_options, **group._options}
         super().__init__(connector, **{**options, "name": f"{group.config.name}[{shown}]"})
+        _refuse_replicas(self.config)  # from the URL
         self._group, self.key = group, key
         self._state.share = Share(group._budget, self._engine, self)
         self._engine.starts_on_demand = True
@@ -252,6 +254,14 @@ class _Member(Pool[Any]):
         with group._lock:
             if group._awake.pop(share, None) is not None:
                 group._totals.add(share.engine.state.counters)
+
+
+def _refuse_replicas(config: Config) -> None:
+    if config.replicas:
+        raise ConfigError(
+            "a PoolGroup cannot have replicas, as each key has a database of its own; "
+            "use create_pool(url, replicas=...)"
+        )
 
 
 def _after_fork() -> None:

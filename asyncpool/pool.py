@@ -21,13 +21,12 @@ from sys import _getframe
 from types import FrameType
 from typing import Any, Generic, Self, Unpack
 
-from asyncpool.base.clock import after
 from asyncpool.base.config import POOL_DEFAULT, Config, Options, Seconds, build_config
 from asyncpool.base.connector import Conn, Connector, SqlConnector
 from asyncpool.base.errors import ConfigError, PoolError
 from asyncpool.base.events import Events, Listener, check_listener
 from asyncpool.base.handle import Handle, lease_of
-from asyncpool.base.parsing import parse_mapping, parse_seconds
+from asyncpool.base.parsing import parse_mapping, parse_max_lag, parse_seconds
 from asyncpool.base.stats import CloseReason, Counters, Health, Holder, PoolStats
 from asyncpool.core.diagnosis import holders_of
 from asyncpool.core.engine import Engine
@@ -40,6 +39,8 @@ from asyncpool.sql.listen import Channels, Notification
 from asyncpool.sql.lock import Locks
 from asyncpool.sql.reader import Reader, ReadSource
 from asyncpool.sql.reads import Reads
+from asyncpool.sql.replicas.engine import EngineWithReplicas
+from asyncpool.sql.replicas.transaction import RoutedTransaction
 from asyncpool.sql.retry import TransactionOptions, run_with_retries
 from asyncpool.sql.transaction import OpenTransactions, Transaction
 from asyncpool.sql.write_queue import WriteQueue
@@ -61,7 +62,8 @@ class Pool(Generic[Conn]):
     def __init__(self, connector: Connector[Conn], **options: Unpack[Options]) -> None:
         config = build_config({**connector.pool_options, **options})
         connector.configure(config)
-        self._install(Engine(config, connector, Counters(), Events(config.name)))
+        kind = EngineWithReplicas if config.replicas else Engine
+        self._install(kind(config, connector, Counters(), Events(config.name)))
         self._openers = 0
         self._transactions: OpenTransactions = {}
         _pools.add(self)
@@ -114,7 +116,8 @@ class Pool(Generic[Conn]):
                 if isinstance(error, Exception):
                     await engine.close()
                 else:
-                    engine.terminate()
+                    for each in _with_replicas(engine):
+                        each.terminate()
             raise
         return self
 
@@ -126,7 +129,7 @@ class Pool(Generic[Conn]):
         engine = self._engine
         if not engine.started or engine.has_lost_its_loop:
             self.terminate()
-        elif not self.is_closed or self._state.bag.entries:
+        elif not self.is_closed or any(each.state.bag.entries for each in _with_replicas(engine)):
             engine.lender.require_own_loop()
             await engine.close()
 
@@ -137,7 +140,8 @@ class Pool(Generic[Conn]):
         if engine.started:
             if not engine.has_lost_its_loop:
                 engine.lender.require_own_loop()
-            engine.terminate()
+            for each in _with_replicas(engine):
+                each.terminate()
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.open().__await__()
@@ -171,6 +175,7 @@ class Pool(Generic[Conn]):
         deferrable: bool | None = None,
         settings: Mapping[str, Any] | None = None,
         join: bool = False,
+        max_lag: Seconds = 0,
         timeout: Seconds = POOL_DEFAULT,
         label: object = None,
     ) -> Transaction[Conn]:
@@ -178,9 +183,15 @@ class Pool(Generic[Conn]):
 
         `settings` hold for this transaction alone. `timeout` and `label` are as in `acquire`.
         With `join`, the block is a savepoint in the current task's transaction, if it has one.
+        `max_lag` is how stale a replica may be, for one that is `readonly`.
         """
         lease = self.new_lease(timeout, label, _getframe(1), writes=not readonly)
+        lag = 0 if max_lag == 0 else parse_max_lag(max_lag, readonly)
         kind, connector = JoiningTransaction if join else Transaction, self._sql_connector()
+        if readonly and isinstance(self._engine, EngineWithReplicas):
+            return RoutedTransaction(
+                lease, connector, self._transactions, readonly, isolation, deferrable, settings
+            ).routed_by(self._engine.router, lag, join)
         return kind(lease, connector, self._transactions, readonly, isolation, deferrable, settings)
 
     def run_transaction(
@@ -227,9 +238,7 @@ class Pool(Generic[Conn]):
         self._sql_connector()
         if settings is not None:
             settings = dict(parse_mapping("settings", settings)) or None
-        return Reader(
-            self, settings, 0 if max_lag == 0 else after(0, parse_seconds("max_lag", max_lag))
-        )
+        return Reader(self, settings, 0 if max_lag == 0 else parse_max_lag(max_lag))
 
     def listen(
         self, *channels: str, buffer: int = 1000
@@ -252,12 +261,14 @@ class Pool(Generic[Conn]):
 
     def stats(self) -> PoolStats:
         """Take a snapshot of the gauges and totals. Safe to call from any thread."""
-        state = self._state
-        return snapshot(state.config.name, state.config.max_size, state.counters, [state])
+        engine, state = self._engine, self._state
+        stats = snapshot(state.config.name, state.config.max_size, state.counters, [state])
+        return engine.add_replica_stats(stats) if isinstance(engine, EngineWithReplicas) else stats
 
     def holders(self) -> list[Holder]:
         """List who holds each lent connection and where they are now, the longest held first."""
-        return holders_of(self._state)
+        found = (each for run in _with_replicas(self._engine) for each in holders_of(run.state))
+        return sorted(found, key=lambda holder: -holder.held_for)
 
     async def health(self, *, timeout: Seconds = 2) -> Health:
         """Find out, within `timeout`, whether the pool can give a working connection."""
@@ -266,14 +277,16 @@ class Pool(Generic[Conn]):
     def add_listener(self, listener: Listener) -> None:
         """Start telling `listener` of this pool's events."""
         check_listener(listener)
-        self._state.events.listeners += (listener,)
-        self._engine.lender.refresh()
+        self._set_listeners((*self._state.events.listeners, listener))
 
     def remove_listener(self, listener: Listener) -> None:
         """Stop telling `listener` of this pool's events."""
-        events = self._state.events
-        events.listeners = tuple(other for other in events.listeners if other is not listener)
-        self._engine.lender.refresh()
+        self._set_listeners(tuple(it for it in self._state.events.listeners if it is not listener))
+
+    def _set_listeners(self, listeners: tuple[Listener, ...]) -> None:
+        for engine in _with_replicas(self._engine):
+            engine.state.events.listeners = listeners
+            engine.lender.refresh()
 
     def __repr__(self) -> str:
         stats = self.stats()
@@ -297,13 +310,15 @@ class Pool(Generic[Conn]):
     async def expire_connections(self) -> None:
         """Replace every connection: the idle ones now, the lent ones as they come back."""
         self._engine.require_open()
-        self._engine.lifecycle.retire_all(CloseReason.EXPIRED)
+        for engine in _with_replicas(self._engine):
+            engine.lifecycle.retire_all(CloseReason.EXPIRED)
 
     async def check_connections(self) -> None:
         """Ping the idle connections now and wait for that, and the lent ones as they come back."""
         engine, checking = self._engine, self._state.bag.checking
         engine.require_open()
-        engine.lifecycle.check_all()
+        for each in _with_replicas(engine):  # nobody waits for a replica
+            each.lifecycle.check_all()
         pings = set(checking.items())
         await engine.until(lambda: pings.isdisjoint(checking.items()), None)
 
@@ -313,7 +328,7 @@ class Pool(Generic[Conn]):
         New `connect_args`, `settings`, `init` or `reset` replace every connection.
         """
         config = self.config.changed(options)
-        for fixed in ("name", "pgbouncer"):
+        for fixed in ("name", "pgbouncer", "replicas"):
             if getattr(config, fixed) != getattr(self.config, fixed):
                 raise ConfigError(f"{fixed} cannot be changed once the pool has been created")
         self._engine.reconfigure(config)
@@ -338,9 +353,12 @@ class Pool(Generic[Conn]):
     def lease_of(self, conn: object) -> Lease[Conn]:
         """The lease of a connection that was borrowed from this pool."""
         lease = lease_of(conn) if isinstance(conn, Handle) else None
-        if not isinstance(lease, Lease) or not lease.is_from(self._engine.lender):
-            raise PoolError(f"this {type(conn).__name__} was not borrowed from {self.config.name}")
-        return lease
+        if isinstance(lease, Lease):
+            if lease.is_from(self._engine.lender):
+                return lease
+            if any(lease.is_from(engine.lender) for engine in _with_replicas(self._engine)):
+                return lease
+        raise PoolError(f"this {type(conn).__name__} was not borrowed from {self.config.name}")
 
     async def wait_until(self, condition: Callable[[], bool], timeout: float | None) -> None:
         """Wait for `condition`, which is tried after each connect, ping, reset and close.
@@ -390,13 +408,18 @@ class Pool(Generic[Conn]):
         connector = engine.state.connector
         lock = connector.write_lock if isinstance(connector, SqlConnector) else None
         self._write_queue = None if lock is None else WriteQueue(engine, lock)
-        self._read_source = Reads(engine)
+        router = engine.router if isinstance(engine, EngineWithReplicas) else None
+        self._read_source = router or Reads(engine)
         if is_own:  # another connector's connections may all share one session
             self._channels, self._locks = Channels(engine), Locks(engine)
 
     def _renew(self) -> None:
         old, is_own = self._state, self._locks.engine is self._engine
-        self._install(Engine(old.config, old.connector, old.counters, old.events), is_own=is_own)
+        parts = old.config, old.connector, old.counters, old.events
+        if isinstance(self._engine, EngineWithReplicas):
+            self._install(EngineWithReplicas(*parts, earlier=self._engine))
+        else:
+            self._install(Engine(*parts), is_own=is_own)
 
     def _restart_after_fork(self) -> None:
         inherited = self._engine
@@ -409,6 +432,10 @@ class Pool(Generic[Conn]):
             self._transactions = {}
             self._engine.starts_on_demand = inherited.is_open or inherited.outlived_loop
             inherited.disown("it belongs to the process that forked this one")
+
+
+def _with_replicas(engine: Engine) -> tuple[Engine, ...]:
+    return (engine, *engine.replicas) if isinstance(engine, EngineWithReplicas) else (engine,)
 
 
 def _limit(timeout: Seconds) -> float | None:

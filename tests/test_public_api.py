@@ -12,8 +12,8 @@ from tests.integrations.web.process import ROOT
 EXPORTS = {
     "asyncpool": """CloseReason Config ConfigError ConnectionReleased Connector Fault Health Holder
         Lease Listener LockLost Notification Options Pool PoolClosed PoolDeadlock PoolError
-        PoolGroup PoolStats PoolTimeout Reader SqlConnector TooManyWaiters Transaction
-        UncommittedWork create_pool from_env""",
+        PoolGroup PoolStats PoolTimeout Reader ReplicaStats SqlConnector TooManyWaiters
+        Transaction UncommittedWork create_pool from_env""",
     "asyncpool.compat": "Pool PoolClosed create_pool",
     "asyncpool.compat.psycopg": "AsyncConnectionPool PoolClosed PoolTimeout TooManyRequests",
     "asyncpool.testing": "rollback",

@@ -21,6 +21,7 @@ from asyncpool.base.parsing import (
     parse_hook,
     parse_mapping,
     parse_period,
+    parse_replicas,
     parse_reset,
     parse_seconds,
     parse_switch,
@@ -67,6 +68,7 @@ class Options(TypedDict, total=False):
     connect_args: ConnectArgs | None
     pgbouncer: bool | str
     pipelining: bool | str
+    replicas: object
 
 
 def _option(default: object, parse: Parser, aliases: str = "", *, shown: bool = True) -> Any:
@@ -122,6 +124,7 @@ class Config:
     connect_args: ConnectArgs | None = _option(None, or_none(parse_connect_args), shown=False)
     pgbouncer: bool = _option(False, parse_switch)
     pipelining: bool = _option(True, parse_switch)
+    replicas: tuple[object, ...] = _option((), parse_replicas, shown=False)
     # What the user chose, so that derived defaults follow a later change.
     _given: Mapping[str, Any] = field(repr=False, compare=False)
 

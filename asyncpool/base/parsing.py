@@ -2,9 +2,10 @@
 
 import configparser
 import difflib
+import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from datetime import timedelta
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -16,6 +17,8 @@ Parser: TypeAlias = Callable[[str, object], object]
 
 BOOLEANS = configparser.ConfigParser.BOOLEAN_STATES
 _DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ms|s|min|m|h)?")
+# A comma alone may be between the hosts of one URL.
+_BETWEEN_URLS = re.compile(r"""[\s,;]+(?=['"]?(?:jdbc:)?[a-z][\w+.-]*://)""", re.I)
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -54,6 +57,14 @@ def parse_period(name: str, value: object) -> float | None:
     if seconds == 0:
         raise ConfigError(f"{name} must be more than zero; None turns it off")
     return seconds
+
+
+def parse_max_lag(value: object, readonly: object = True) -> float:
+    """Read a staleness, where None accepts any."""
+    seconds = parse_seconds("max_lag", value)
+    if seconds != 0 and not readonly:
+        raise ConfigError("max_lag needs readonly=True, as only such a transaction uses a replica")
+    return math.inf if seconds is None else seconds
 
 
 def count_parser(least: int, *, optional: bool = False) -> Callable[[str, object], int | None]:
@@ -106,6 +117,26 @@ def parse_mapping(name: str, value: object) -> Mapping[str, Any]:
 
 def parse_connect_args(name: str, value: object) -> object:
     return value if callable(value) else parse_mapping(name, value)
+
+
+def parse_replicas(name: str, value: object) -> tuple[object, ...]:
+    """Read one URL or connector, several, or text that lists URLs. No error quotes any of it."""
+    if _is_off(value):
+        return ()
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise ConfigError(f"{name} must be URLs with commas between, or a JSON list") from None
+    targets: list[object] = []
+    is_url = hasattr(value, "_fields")  # a URL object may be a named tuple
+    items = value if isinstance(value, list | tuple | Set | Iterator) and not is_url else [value]
+    for item in items:
+        if isinstance(item, str):
+            targets += filter(None, _BETWEEN_URLS.split(item.strip().strip(",").strip()))
+        else:
+            targets.append(item)
+    return tuple(targets)
 
 
 def or_none(parse: Parser) -> Parser:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, TypeAlias
+
+ReplicaStatus: TypeAlias = Literal["ready", "unreachable", "untrusted"]
 
 
 class CloseReason(StrEnum):
@@ -97,6 +99,10 @@ class PoolStats:
     loop_stalls: int
     clock_jumps: int
 
+    # The figures above are the primary's alone.
+    replicas: "tuple[ReplicaStats, ...]" = ()
+    primary_reads: int = 0  # the reads and read-only transactions that no replica took
+
     @property
     def requests(self) -> int:
         """Leases granted so far, and reads that shared one."""
@@ -121,6 +127,24 @@ class PoolStats:
     def average_overdue_checkout_time(self) -> float:
         """Mean length of the leases that were claimed as overdue."""
         return _mean(self.overdue_checkout_time, self.claimed_overdue)
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaStats:
+    """A snapshot of one replica, in `PoolStats.replicas`."""
+
+    name: str
+    status: ReplicaStatus
+    detail: str  # why it is not ready, or that its replay is paused
+    lag: float | None  # seconds since the oldest commit that it is known to lack
+    reads: int  # reads and read-only transactions
+    share: float  # of all those of the pool, from 0 to 1
+    pool: PoolStats
+
+    def __str__(self) -> str:
+        lag = "" if self.lag is None else f", {self.lag:.3f} s behind"
+        detail = self.detail and f" ({self.detail})"
+        return f"{self.status}{detail}{lag}, {self.share:.0%} of reads"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

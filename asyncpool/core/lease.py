@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import types
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Generator
@@ -100,6 +101,12 @@ class Lease(Generic[Conn]):
         lease._cleanup = lease.revoked_for = None
         lease.used = lease.is_reported = lease._has_failed = lease.is_broken = False
         lease.in_flight = 0
+        return lease
+
+    def copy_for(self, lender: Lender, timeout: float | None) -> Self:
+        """The same request, not yet made, to another pool."""
+        lease = self.new(lender, timeout, self.label, sys._getframe())
+        lease.advice, lease._code, lease._offset = self.advice, self._code, self._offset
         return lease
 
     def borrowed_by(self, caller: FrameType) -> Self:

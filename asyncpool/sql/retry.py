@@ -16,6 +16,7 @@ from asyncpool.base.parsing import parse_seconds
 from asyncpool.core.lease import Result
 from asyncpool.core.state import ask
 from asyncpool.drivers.conflicts import is_conflict
+from asyncpool.drivers.postgres.replication import needs_primary
 from asyncpool.sql.join import JoiningTransaction
 from asyncpool.sql.transaction import Transaction
 
@@ -32,6 +33,7 @@ class TransactionOptions(TypedDict, total=False):
     deferrable: bool | None
     settings: Mapping[str, Any] | None
     join: bool
+    max_lag: Seconds
     timeout: Seconds
     label: object
 
@@ -54,13 +56,18 @@ async def run_with_retries(
     deadline, backoff = after(now(), parse_seconds("retry_for", retry_for)), _FIRST_BACKOFF
     if isinstance(transaction, JoiningTransaction) and transaction.find_outer():
         deadline = now()  # only the whole transaction can be repeated
+    is_for_primary = False
     while True:
         transaction.lease.borrowed_by(caller)
+        if is_for_primary:
+            transaction.avoid_replicas()
         attempt = _Attempt(transaction)
         try:
             return await attempt.run(work)
         except Exception as error:
             pause = random.uniform(0, backoff)
+            if transaction.is_on_replica and (needs_primary(error) or is_conflict(error)):
+                is_for_primary = True
             if not attempt.can_be_repeated(error) or now() + pause >= deadline:
                 raise
         await asyncio.sleep(pause)
@@ -77,8 +84,8 @@ class _Attempt(Generic[Conn]):
         self._work_has_committed = False
 
     async def run(self, work: Callable[[Conn], Awaitable[Result]]) -> Result:
-        lease, connector = self._transaction.lease, self._transaction.connector
         async with self._transaction as handle:
+            lease, connector = self._transaction.lease, self._transaction.connector
             conn = lease.conn
             if conn is None:  # it has joined another
                 return await work(handle)
@@ -99,6 +106,8 @@ class _Attempt(Generic[Conn]):
         """Tell whether nothing was committed, and another attempt may fare better."""
         if self._work_has_committed:
             return False
+        if self._transaction.is_on_replica and needs_primary(error):
+            return True
         is_lost = self._is_lost or self._transaction.lease.is_broken
         # A conflict that answers a COMMIT is the server's word that it rolled back.
         return is_conflict(error) or (is_lost and not self._is_commit_sent)

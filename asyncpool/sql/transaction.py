@@ -54,6 +54,14 @@ class Transaction(Generic[Conn]):
         # Those that a cancellation may have left behind. No later block may roll back to one.
         self.stray_savepoints = 0
 
+    @property
+    def is_on_replica(self) -> bool:
+        """Whether it has begun on one of the pool's replicas."""
+        return False
+
+    def avoid_replicas(self) -> None:
+        """For wrappers: have it begin on the primary."""
+
     async def begin(self, handle: Conn) -> None:
         """For wrappers: begin on a lease that has been entered already, and gave `handle`."""
         await self._begin()

@@ -14,6 +14,7 @@ from asyncpool.drivers.failover import Demoted, Failover
 from asyncpool.drivers.postgres import locks, poolers, stalls
 from asyncpool.drivers.postgres.baseline import Baseline, survey
 from asyncpool.drivers.postgres.reads import CANNOT_UNDO
+from asyncpool.drivers.postgres.replication import WalStatus, status_query
 from asyncpool.drivers.postgres.session import PoolerMode, PostgresSession
 from asyncpool.drivers.postgres.settings import check_options, setting_texts, settings_statement
 from asyncpool.drivers.postgres.transactions import READ_ONLY_TRANSACTION
@@ -45,6 +46,9 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
 
     #: Whether `_connect_arguments` passes `settings` at start-up when `pgbouncer` is on.
     _passes_settings_to_pgbouncer: ClassVar[bool] = False
+
+    #: Set by a pool with replicas, which must know the server that each connection leads to.
+    check_new_connection: Callable[[Conn], Awaitable[None]] | None = None
 
     def __init__(self) -> None:
         self._sessions: set[Session] = set()
@@ -189,6 +193,8 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
 
     async def set_baseline(self, conn: Conn) -> None:
         session, config = self._session(conn), self.config
+        if self.check_new_connection is not None:
+            await self.check_new_connection(conn)
         if session.is_own_postgres_session:
             texts = None if config.init is None else session.init_texts
             session.baseline = await survey(session.fetch, session.settings, texts)
@@ -274,6 +280,15 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
 
     async def unlock(self, conn: Conn, key: int) -> None:
         await self._session(conn).run(locks.unlock_query(key))
+
+    async def wal_status(self, conn: Conn, primary: WalStatus | None = None) -> WalStatus:
+        """Where the server is in the write-ahead log, and if it has the commits of `primary`."""
+        [row] = await self._session(conn).fetch(status_query(primary))
+        return WalStatus.from_row(row)
+
+    def shares_sessions(self, conn: Conn) -> bool:
+        """Tell whether each transaction on `conn` may run in another server session."""
+        return self._session(conn).pooler == "transaction"
 
     def _why_not_pipelined(self, session: Session) -> str | None:
         """Why resets and BEGINs cannot travel with the next statement, or None if they can."""

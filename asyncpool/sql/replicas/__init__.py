@@ -1,0 +1,1 @@
+"""Sending reads to PostgreSQL standbys that are known to be fresh enough."""

@@ -1,0 +1,78 @@
+"""`Pool.transaction(readonly=True)` on a pool with replicas."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Self
+
+from asyncpool.base.connector import Conn
+from asyncpool.core.engine import Engine
+from asyncpool.core.lease import Lease
+from asyncpool.sql.join import JoiningTransaction
+from asyncpool.sql.replicas.replica import Replica, ReplicaChanged
+from asyncpool.sql.replicas.router import Router
+from asyncpool.sql.transaction import Transaction
+
+
+class RoutedTransaction(JoiningTransaction[Conn]):
+    """Chooses its server as it begins. Its `lease` and `connector` are then that server's."""
+
+    __slots__ = ("_router", "_max_lag", "_joins", "_asked_at", "_replica", "_needs_primary")
+
+    def routed_by(self, router: Router, max_lag: float, join: bool) -> Self:
+        self._router, self._max_lag, self._joins = router, max_lag, join
+        self._replica: Replica | None = None
+        self._needs_primary = self.isolation == "serializable"  # which a standby refuses
+        return self
+
+    def avoid_replicas(self) -> None:
+        self._needs_primary = True
+
+    @property
+    def is_on_replica(self) -> bool:
+        return self._replica is not None
+
+    def find_outer(self) -> Transaction[Conn] | None:
+        return super().find_outer() if self._joins else None
+
+    async def __aenter__(self) -> Conn:
+        if self._needs_primary or self.lease.task is not None or self.find_outer() is not None:
+            return await super().__aenter__()
+        router = self._router
+        router.primary.engine.require_open()
+        self._outer, self._asked_at = None, router.now()
+        handle: Conn = await router.run(self._begin_on, self.lease, self._max_lag)
+        return handle
+
+    async def _begin_on(self, replica: Replica | None, asked: Lease[Conn]) -> Conn:
+        server = replica or self._router.primary
+        self.lease = lease = self._lease_from(server.engine, asked)
+        self.connector, self._replica = server.connector, replica
+        try:
+            handle = await lease.__aenter__()
+            # On asyncpg BEGIN alone shows nothing, as it waits for the first statement. A pooler
+            # keeps to one server only inside the transaction.
+            if replica is not None and not replica.is_pooled:
+                await self._check(replica)
+            await self.begin(handle)
+            if replica is not None and replica.is_pooled:
+                await self._check(replica)
+        except BaseException as error:
+            self.forbid_join()
+            lease.end()
+            if replica is not None and lease.is_broken and isinstance(error, Exception):
+                raise ReplicaChanged from error
+            raise
+        return handle
+
+    def _lease_from(self, engine: Engine, asked: Lease[Conn]) -> Lease[Conn]:
+        spent = self._router.now() - self._asked_at
+        return asked.copy_for(engine.lender, asked.timeout and max(asked.timeout - spent, 0))
+
+    async def _check(self, replica: Replica) -> None:
+        """Once the block has begun, it cannot move."""
+        try:
+            async with asyncio.timeout(replica.silent_after):
+                await self.lease.call(replica.check)
+        except TimeoutError:
+            raise ReplicaChanged from None
