@@ -1,7 +1,9 @@
 """SQLAlchemy on a pool: what holds for both of its drivers."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import contextvars
 import gc
 import inspect
 import sys
@@ -129,6 +131,39 @@ async def test_connect_events_run_at_each_checkout_and_leave_nothing(pool, engin
         assert await scalar(engine, text("select n from mine")) == 7
         with pytest.raises(Exception, match="mine"):
             await pool.fetchval("select n from mine")
+
+
+async def test_listeners_run_in_the_context_of_each_caller(engine):
+    caller, seen = contextvars.ContextVar("caller"), []
+
+    @event.listens_for(engine.sync_engine, "before_execute")
+    def note(*_):
+        seen.append(caller.get(None))
+        caller.set("listener")
+
+    async def query(name):
+        if name:
+            caller.set(name)
+        await scalar(engine, COUNT)
+        assert caller.get() == "listener"
+
+    for name in ("first", None, "third"):
+        await asyncio.create_task(query(name))
+    assert seen == ["first", None, "third"]
+
+
+def test_an_engine_serves_again_in_another_thread(tmp_path):
+    pool = asyncpool.create_pool(tmp_path / "test.db")
+    engine = create_async_engine(pool)
+
+    async def query():
+        async with pool:
+            return await scalar(engine, text("select 1"))
+
+    assert asyncio.run(query()) == 1
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        assert threads.submit(asyncio.run, query()).result() == 1
+    assert asyncio.run(query()) == 1
 
 
 def next_line():

@@ -134,15 +134,6 @@ async def test_a_listener_may_run_statements_as_a_block_begins_or_ends(engine, n
     assert seen == [7]
 
 
-async def test_a_listener_that_is_added_during_the_wait_may_run_statements(pool, engine):
-    await scalar(engine, "select 1")
-    async with pool.acquire():
-        waiter = asyncio.create_task(scalar(engine, "show app.late"))
-        await eventually(lambda: pool.stats().waiting)
-        on_connect(engine, lambda conn: conn.cursor().execute("set app.late = 'yes'"))
-    assert await waiter == "yes"
-
-
 async def test_raw_statements_keep_the_types_of_their_anonymous_records(pool, engine):
     codec = {"schema": "pg_catalog", "encoder": str, "decoder": str}
     on_connect(engine, lambda conn: conn.run_async(lambda c: c.set_type_codec("xml", **codec)))

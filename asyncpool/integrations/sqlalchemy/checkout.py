@@ -18,6 +18,7 @@ from sqlalchemy.util import await_only
 
 from asyncpool import ConfigError, ConnectionReleased, Lease, Pool, PoolDeadlock, PoolTimeout
 from asyncpool.base.config import POOL_DEFAULT
+from asyncpool.integrations.sqlalchemy.greenlets import Greenlets
 from asyncpool.integrations.sqlalchemy.private import BasePool
 from asyncpool.sql.commits import report_commit
 
@@ -83,10 +84,7 @@ class LeasingDialect(DefaultDialect):
     def __init__(self, source: Pool[Any], **options: Any) -> None:
         super().__init__(**options)
         self.source = source
-        #: For `connect` to take, from a caller that has borrowed outside a greenlet.
-        self.borrowed: list[tuple[Lease[Any], Any]] = []
-        #: How many "connect" listeners SQLAlchemy adds that do not wait after the first time.
-        self.own_listeners = 2 if options.get("isolation_level") else 1
+        self.greenlets = Greenlets()
         self.has_terminate = True  # whatever the driver's own connections can do
 
     @abstractmethod
@@ -99,12 +97,12 @@ class LeasingDialect(DefaultDialect):
     def connect(self, *args: Any, **keywords: Any) -> Any:
         if args or keywords:
             raise ConfigError("a do_connect listener has no effect; see the pool's connect_args")
-        lease, handle = self.borrowed.pop() if self.borrowed else await_only(self.borrow())
+        lease, handle = await_only(self._borrow())
         checkout = self.wrap(lease, handle)
         checkout.lease, checkout.handle, checkout.borrowed_at = lease, handle, monotonic()
         return checkout
 
-    async def borrow(self) -> tuple[Lease[Any], Any]:
+    async def _borrow(self) -> tuple[Lease[Any], Any]:
         lease = self.source.new_lease(POOL_DEFAULT, None, _users_frame(sys._getframe(1)))
         try:
             return lease, await lease
@@ -135,12 +133,10 @@ class LeasingPool(BasePool):
         super().__init__(creator, dialect=dialect, **options)
         self._source = dialect.source
         self._expired_at = 0.0
-        self.has_connected = False
 
     def connect(self) -> Any:
         proxy: Any = super().connect()
         proxy.dbapi_connection.finish_setup()
-        self.has_connected = True
         return proxy
 
     def on_disconnect(self, connection: Checkout | None) -> None:

@@ -1,37 +1,38 @@
-"""An `AsyncEngine` whose connections open and close outside a greenlet, if no listener can wait.
-
-The two greenlets, and the task that shields the second, cost a quarter of a short query's time.
-"""
+"""An `AsyncEngine` whose connections need no new greenlet or task to run a query."""
 
 from __future__ import annotations
 
 import asyncio
+import functools
 from typing import Any
 
 from sqlalchemy import Connection, TwoPhaseTransaction
 from sqlalchemy.ext import asyncio as base
 
 from asyncpool.integrations.sqlalchemy.checkout import Checkout
+from asyncpool.integrations.sqlalchemy.private import finish_execute
 
 
 class AsyncConnection(base.AsyncConnection):
     __slots__ = ()
 
     async def start(self, is_ctxmanager: bool = False) -> base.AsyncConnection:
-        engine: Any = self.sync_engine
-        if self.sync_connection is not None or not _only_borrowing_waits(engine):
+        if self.sync_connection is not None:
             return await super().start(is_ctxmanager)
-        borrowed = engine.dialect.borrowed
-        borrowed.append(mine := await engine.dialect.borrow())
-        try:
-            if not _only_borrowing_waits(engine):  # that has changed during the wait
-                return await super().start(is_ctxmanager)
-            super().__init__(self.engine, engine.connect())
-            return self
-        finally:
-            if mine in borrowed:
-                borrowed.remove(mine)
-                mine[0].release()
+        engine: Any = self.sync_engine
+        super().__init__(self.engine, await engine.dialect.greenlets.run(engine.connect))
+        return self
+
+    async def execute(
+        self, statement: Any, parameters: Any = None, *, execution_options: Any = None
+    ) -> Any:
+        conn: Any = self.sync_connection
+        if conn is None:
+            return await super().execute(statement)  # which raises
+        call = functools.partial(
+            conn.execute, statement, parameters, execution_options=execution_options
+        )
+        return await finish_execute(await conn.dialect.greenlets.run(call), self.execute)
 
     async def __aexit__(self, type_: Any, value: Any, traceback: Any) -> None:
         conn = self.sync_connection
@@ -56,15 +57,6 @@ class AsyncEngine(base.AsyncEngine):
 
     def connect(self) -> AsyncConnection:
         return AsyncConnection(self)
-
-
-def _only_borrowing_waits(engine: Any) -> bool:
-    pool, dialect = engine.pool, engine.dialect
-    events = pool.dispatch
-    if not pool.has_connected or len(events.connect) > dialect.own_listeners:
-        return False
-    others = events.checkout or events.first_connect or dialect.dispatch.do_connect
-    return not (others or engine.dispatch.engine_connect)
 
 
 def _plain_checkout(conn: Connection) -> Checkout | None:

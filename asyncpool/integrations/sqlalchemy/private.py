@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import sqlalchemy
+from greenlet import getcurrent  # type: ignore[import-untyped]
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
+from sqlalchemy.ext.asyncio import result
 from sqlalchemy.pool import NullPool, PoolProxiedConnection, base
+from sqlalchemy.util import greenlet_spawn
 
 for _owner, _name in (
     (base, "_ConnectionRecord"),
+    (result, "_ensure_sync_result"),
     (NullPool, "_create_connection"),
     (NullPool, "_invalidate"),
     (PGDialect_asyncpg, "_invalidate_schema_cache_asof"),
@@ -19,6 +24,10 @@ for _owner, _name in (
             f"asyncpool does not support SQLAlchemy {sqlalchemy.__version__}, "
             f"whose {_owner.__name__} has no {_name}"
         )
+
+
+#: The last step of `AsyncConnection.execute`, given its result and the method.
+finish_execute: Callable[[Any, Any], Awaitable[Any]] = result._ensure_sync_result
 
 
 class _Record(base._ConnectionRecord):
@@ -56,6 +65,12 @@ class BasePool(NullPool):
         self, connection: PoolProxiedConnection, exception: Any = None, _checkin: bool = True
     ) -> None:
         self.on_disconnect(connection.dbapi_connection)  # the caller invalidates that one
+
+
+async def new_greenlet(function: Callable[..., Any]) -> Any:
+    """A greenlet in which `await_only` works. Its class has no name that all versions share."""
+    sample = await greenlet_spawn(getcurrent)
+    return type(sample)(function, getcurrent())
 
 
 def transaction_of(adapter: Any) -> object:
