@@ -115,7 +115,7 @@ class Look:
         finally:
             self.is_connecting = False
         try:
-            async with asyncio.timeout(asker.query_timeout):
+            async with asyncio.timeout(max(asker.query_timeout, 1)):
                 await asker.on_connected(self, other)
         except BaseException:
             self._lifecycle.drop(other)

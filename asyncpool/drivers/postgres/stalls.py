@@ -97,7 +97,7 @@ class PostgresProbe(SocketProbe[Conn]):
             began, event = activity[identity.pid]
             if began == "gone" or int(began or 0) > identity.seen_at:
                 findings.lost[conn] = SESSION_HAS_ENDED
-            elif event in ("ClientRead", "ClientWrite"):
+            elif event in ("ClientRead", "ClientWrite", "idle"):
                 findings.lost[conn] = WAITS_FOR_CLIENT
         return findings
 
@@ -131,7 +131,8 @@ def _activity_query(pids: str) -> str:
         "UNION SELECT pg_catalog.unnest(pg_catalog.pg_blocking_pids(pid)) FROM involved) "
         "SELECT pid, "
         f"CASE WHEN a.pid IS NULL THEN 'gone' ELSE {_epoch('backend_start')}::text END, "
-        "wait_event, pg_catalog.array_to_string(pg_catalog.pg_blocking_pids(pid), ' ') "
+        "COALESCE(wait_event, pg_catalog.split_part(state, ' ', 1)), "
+        "pg_catalog.array_to_string(pg_catalog.pg_blocking_pids(pid), ' ') "
         "FROM involved LEFT JOIN pg_catalog.pg_stat_get_activity(NULL) a USING (pid)"
     )
 

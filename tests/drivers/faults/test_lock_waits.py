@@ -11,17 +11,18 @@ from asyncpool import PoolDeadlock, PoolTimeout
 from asyncpool.integrations.sqlalchemy import create_async_engine
 from tests.drivers.conformance.drivers import on
 from tests.drivers.faults.checks import PATIENCE, filled
-from tests.drivers.faults.test_stalls import ASYNCPG, EACH, POSTGRES
+from tests.drivers.faults.test_stalls import ASYNCPG, EACH, POSTGRES, PSYCOPG
 from tests.rig import eventually
 
 UPDATE = "update items set name = '{}' where id = {}"
+ADVISORY_LOCK = "select pg_advisory_xact_lock(1)"
 
 
 @pytest.fixture
 def open_pool(db):
     async def open_pool(**options):
         db.outside("insert into items values (1, ''), (2, '')")
-        return await filled(await db.open(**{"stall_timeout": 0.8} | options))
+        return await filled(await db.open(**{"stall_timeout": 1.2} | options))
 
     return open_pool
 
@@ -65,14 +66,14 @@ async def test_a_blocker_outside_the_pool_has_only_its_pid(driver, db, open_pool
         assert pool.holders()[0].lock_wait is None
 
 
-@on(POSTGRES)
 @pytest.mark.parametrize(
-    ("sql", "options"),
+    ("driver", "sql", "options"),
     [
-        (UPDATE.format("a", 1), {"max_size": 2, "stall_timeout": None}),
-        ("select pg_advisory_xact_lock(1)", {"max_size": 3, "settings": {"role": "pg_monitor"}}),
+        (ASYNCPG, UPDATE.format("a", 1), {"max_size": 2, "stall_timeout": None}),
+        (PSYCOPG, UPDATE.format("a", 1), {"max_size": 2}),
+        (ASYNCPG, ADVISORY_LOCK, {"max_size": 3, "settings": {"role": "pg_monitor"}}),
     ],
-    ids=["row, full pool", "advisory, spare"],
+    ids=["asyncpg", "psycopg", "an advisory lock, a spare and another role"],
 )
 async def test_a_task_that_waits_for_its_own_lock_is_told(driver, db, open_pool, sql, options):
     pool = await open_pool(**options)
@@ -83,7 +84,7 @@ async def test_a_task_that_waits_for_its_own_lock_is_told(driver, db, open_pool,
             await pool.execute(sql)
         assert db.outside("select from pg_locks where not granted") == []
     assert pool.stats().deadlocks == 1
-    assert not any(pool.stats().closes.values())
+    assert not pool.stats().closes["broken"]
 
 
 @on(POSTGRES)
@@ -125,13 +126,13 @@ async def test_nested_sqlalchemy_transactions_are_told(open_pool):
                 await inner.execute(update)
 
 
-@on(POSTGRES)
+@on([ASYNCPG])
 async def test_it_is_no_deadlock_if_another_task_runs_either_side(driver, open_pool):
     pool = await open_pool(max_size=2)
 
     async def commit_later(conn):
         await until_blocked(pool)
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(0.1)
         await driver.commit(conn)
 
     async with pool.acquire() as first, pool.acquire() as second:

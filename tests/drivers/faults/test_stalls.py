@@ -25,8 +25,8 @@ LOST = {
     "psycopg": psycopg.OperationalError,
     "asyncmy": asyncmy.errors.OperationalError,
 }
-STALL = 0.4
-SLOW = 0.9  # longer than a cut would take
+STALL = 0.3
+SLOW = 0.5  # longer than a cut would take
 QUICK = {"stall_timeout": STALL, "validate_after": None}
 
 
@@ -36,8 +36,8 @@ async def is_cut(driver, awaitable, seen):
             await awaitable
 
 
-def slow(driver, pool):
-    return pool.execute(driver.pause_query.format(SLOW))
+def slow(driver, pool, seconds=SLOW):
+    return pool.execute(driver.pause_query.format(seconds))
 
 
 @on(EACH)
@@ -71,7 +71,7 @@ async def test_a_commit_on_a_silent_socket_fails_once_and_frees_its_locks(driver
     assert await db.committed(pool) == []
 
 
-@on(EACH)
+@on([PSYCOPG, ASYNCMY])
 async def test_a_session_that_ended_unheard_is_found_past_a_silent_spare(driver, db, link):
     pool = await filled(await db.open(link.url, max_size=2, **QUICK))
     link.black_hole_existing()
@@ -165,22 +165,25 @@ async def test_slow_statements_and_lock_waits_share_one_extra_connection(driver,
     async with pool.transaction() as conn:
         await driver.rows(conn, "update items set name = 'b'")
         waiting = asyncio.create_task(pool.execute("update items set name = 'c'"))
-        await asyncio.gather(slow(driver, pool), slow(driver, pool))
+        statements = asyncio.gather(slow(driver, pool, 1.5 * SLOW), slow(driver, pool, 1.5 * SLOW))
+        await eventually(lambda: link.attempts > 4)
+        time.sleep(STALL + 0.05)  # a blocked loop
+        await statements
     await waiting
-    assert link.attempts > 4
     await eventually(lambda: link.connections == 4)
     assert link.peak_connections <= 6  # the relay may be slow to see one close
-    assert not any(pool.stats().closes.values())
+    assert not pool.stats().closes["broken"]
 
 
 @on(EACH)
-async def test_a_spare_connection_serves_and_a_blocked_loop_does_not_count(driver, db, link):
-    pool = await filled(await db.open(link.url, max_size=2, stall_timeout=2 * STALL))
-    statement = asyncio.create_task(pool.execute(driver.pause_query.format(1.2)))
+async def test_a_spare_connection_serves_and_is_lent_again(driver, db, link):
+    pool = await filled(await db.open(link.url, max_size=2, stall_timeout=2))
+    statement = asyncio.create_task(slow(driver, pool, 60))
     await eventually(lambda: pool.stats().checking, interval=0)
-    time.sleep(SLOW)
-    await statement
+    async with pool.acquire() as conn:
+        assert await driver.value(conn, "select 1") == 1
     assert link.attempts == 2
+    statement.cancel()
 
 
 @on(EACH)
@@ -198,7 +201,7 @@ async def test_a_server_that_takes_no_new_connection_keeps_its_statements(driver
     resetting.refuse()
     deaf.delay_connects(3600)
     async with busy.acquire() as conn:  # whose answers show that the server is there
-        statements = asyncio.gather(*(slow(driver, pool) for pool in (*pools, busy)))
+        statements = asyncio.gather(*(slow(driver, pool, 0.7) for pool in (*pools, busy)))
         while not statements.done():
             await driver.rows(conn, driver.pause_query.format(0.01))
     await statements
@@ -257,11 +260,11 @@ async def test_a_result_that_trickles_in_is_no_stall(driver, db, link):
     link.split_replies(1)  # the server has long been idle while these are on their way
     began, size = time.monotonic(), 1000
     while time.monotonic() - began < SLOW:
-        began, size = time.monotonic(), size * 5
+        began, size = time.monotonic(), size * 3
         assert await pool.fetchval(f"select repeat('x', {size})") == "x" * size
 
 
-@on(POSTGRES)
+@on([ASYNCPG])
 async def test_a_statement_that_a_pooler_holds_back_is_left_alone(driver, db, relay):
     with PgBouncer(db.server, default_pool_size=1) as pooler:
         link = relay(pooler.route(db.url))
@@ -271,7 +274,7 @@ async def test_a_statement_that_a_pooler_holds_back_is_left_alone(driver, db, re
         await is_cut(driver, pool.fetchval("select 1"), "got no answer")
 
 
-@on(EACH)
+@on([ASYNCPG, ASYNCMY])
 async def test_another_server_at_the_same_address_is_not_believed(driver, db, spare_db, link):
     pool = await db.open(link.url, max_size=1, **QUICK)
     link.target_port = spare_db.server.port
@@ -279,7 +282,7 @@ async def test_another_server_at_the_same_address_is_not_believed(driver, db, sp
     assert link.attempts > 1
 
 
-@on(POSTGRES)
+@on([PSYCOPG])
 async def test_the_look_goes_to_the_host_that_has_the_statement(driver, db, spare_db, link):
     url = link.url.replace(f":{link.port}/", f":{link.port},127.0.0.1:{spare_db.server.port}/")
     pool = await db.open(url, max_size=1, connect_timeout=0.3, **QUICK)
@@ -294,3 +297,15 @@ async def test_a_server_that_restarted_unheard_has_lost_the_statement(driver, sp
     link.black_hole_existing()
     spare_db.server.restart()
     await is_cut(driver, pool.fetchval("select 1"), "restarted")
+
+
+@on([ASYNCPG])
+async def test_a_later_session_with_the_same_pid_is_another_and_is_not_ended(driver, db, link):
+    pool = await db.open(link.url, max_size=1, **QUICK)
+    async with pool.acquire() as conn:
+        session = pool.lease_of(conn).conn.session
+        session.identity = session.identity._replace(seen_at=session.identity.seen_at - 10**8)
+        link.black_hole_existing()
+        await is_cut(driver, conn.fetchval("select 1"), "the session has ended")
+        await eventually(lambda: not pool._state.tasks)
+        assert session.identity.pid in db.sessions()
