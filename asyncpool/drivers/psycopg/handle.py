@@ -18,6 +18,7 @@ from asyncpool.base.handle import Dependent, Handle, Proxies, Proxy
 from asyncpool.drivers.postgres.plans import Effect
 from asyncpool.drivers.psycopg import private
 from asyncpool.drivers.psycopg.session import PooledConnection, Session
+from asyncpool.drivers.psycopg.waiter import IDLE
 
 
 class ConnectionReleased(errors.ConnectionReleased, psycopg.OperationalError):
@@ -108,8 +109,12 @@ class PsycopgHandle(Handle[PooledConnection]):
         conn = self._lease.conn
         if conn is None or (conn.closed and conn.autocommit and not conn.session.may_have_written):
             return
+        session = conn.session
         if kind is None:
-            await self._track(conn.commit())
+            # With nothing to commit, the call is saved unless a subclass could tell.
+            is_plain = session.prefix.is_allowed and not (session.is_altered or session.is_busy)
+            if session.status != IDLE or not is_plain:
+                await self._track(conn.commit())
         else:
             await _unwind(self, conn.rollback(), kind)
 

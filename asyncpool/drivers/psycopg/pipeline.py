@@ -52,7 +52,7 @@ class Prefix:
         self._timer = FlushTimer(self.flush)
         self._baseline_reports: list[bytes | None] = []
         self._failures = 0
-        #: Whether anything may be deferred on this connection.
+        #: Whether anything more may be deferred on this connection.
         self.is_allowed = False
         self.is_reset_due = False
         #: A BEGIN, and what belongs with it.
@@ -65,9 +65,13 @@ class Prefix:
     def allow(self) -> None:
         """Begin to defer. The session is at its baseline."""
         self.is_allowed = True
-        self._baseline_reports = [*map(self._pgconn.parameter_status, _REPORTED)]
+        self.note_baseline()
         self._pass_notification_on = self._pgconn.notify_handler
         self._pgconn.notify_handler = self._on_notification
+
+    def note_baseline(self) -> None:
+        """Say that the session has just been reset. The server's configuration may have changed."""
+        self._baseline_reports = [*map(self._pgconn.parameter_status, _REPORTED)]
 
     def _on_notification(self, note: pq.PGnotify) -> None:
         session = self._session
@@ -92,7 +96,7 @@ class Prefix:
     def flush(self) -> None:
         """Send a reset that is due, alone, unless it is on its way."""
         waiter, pgconn = self._session.waiter, self._pgconn
-        if self.is_reset_due and waiter.cancel_task is None and pgconn.transaction_status == IDLE:
+        if self.is_reset_due and waiter.is_free and pgconn.transaction_status == IDLE:
             waiter.start(self._reset())
 
     def stop_timer(self) -> None:
@@ -108,9 +112,11 @@ class Prefix:
 
     def takes(self, command: object) -> bool:
         """Whether a command of psycopg's own is a BEGIN that goes in the prefix."""
-        if not (self.is_allowed and isinstance(command, bytes) and command.startswith(b"BEGIN")):
+        if not (isinstance(command, bytes) and command.startswith(b"BEGIN")):
             return False
-        return self.is_reset_due or (self._is_executing and not self._pgconn.pipeline_status)
+        return self.is_pending or (
+            self.is_allowed and self._is_executing and not self._pgconn.pipeline_status
+        )
 
     def begin(self, command: bytes) -> PQGen[None]:
         """Send a command that it `takes`, or leave it for the statement that is about to follow."""
@@ -136,7 +142,7 @@ class Prefix:
     def send(self, statement: Callable[[], None] | None) -> PQGen[list[PGresult] | None]:
         """Run the prefix, and what `statement` sends. Returns None if that has not been run."""
         session, pgconn, opening = self._session, self._pgconn, self.opening
-        if pgconn.transaction_status != IDLE:  # a reset has failed halfway
+        if self.is_reset_due and pgconn.transaction_status != IDLE:  # it has failed halfway
             yield from self._reset()
         pgconn.enter_pipeline_mode()
         resets = session.reset.queue() if self.is_reset_due else 0
@@ -184,13 +190,16 @@ class Prefix:
                     pgconn.consume_input()
                 if (result := get_result()) is None:
                     raise psycopg.OperationalError("the connection is lost")
-                if result.status == _SYNC:
-                    break
-                get_result()  # the None that follows each statement
+                resets -= 1
+                if resets <= 0:
+                    status = result.status
+                    if status == _SYNC:
+                        break
+                    if resets == 0 and status == _DONE:  # its COMMIT
+                        pass_notifications_on(pgconn)  # while it is known that they came before
+                        self.is_reset_due = False
                 results.append(result)
-                if len(results) == resets and result.status == _DONE:
-                    pass_notifications_on(pgconn)  # while it is known that they came before
-                    self.is_reset_due = False
+                get_result()  # the None that follows each statement
         except psycopg.OperationalError:
             for result in results:
                 if result.status == FAILED:  # the server has said why it ended the session

@@ -89,8 +89,10 @@ def _hooked_cursor(base: Any) -> Any:
         start: PQGen[None] = base._start_query(self, query)
         return start if first is None else _one_after_another(first, start)
 
-    def execute_gen(self: Any, *args: Any, **kwargs: Any) -> PQGen[None]:
-        gen: PQGen[None] = base._execute_gen(self, *args, **kwargs)
+    def execute_gen(
+        self: Any, query: object, params: object = None, prepare: Any = None, binary: Any = None
+    ) -> PQGen[None]:
+        gen: PQGen[None] = base._execute_gen(self, query, params, prepare=prepare, binary=binary)
         self._conn.prefix.carrier = gen
         return gen
 
@@ -99,7 +101,7 @@ def _hooked_cursor(base: Any) -> Any:
     ) -> PQGen[None]:
         """psycopg's own steps, in one write with the prefix if the statement allows that."""
         conn, results = self._conn, None
-        if conn.prefix.is_pending:
+        if conn.prefix.is_reset_due or conn.prefix.opening:
             state, name = self._get_prepared(query, prepare)
             if state is _PREPARED:
                 send = partial(self._send_query_prepared, name, query, binary=binary)
@@ -116,8 +118,8 @@ def _hooked_cursor(base: Any) -> Any:
             yield from conn.prefix.make_way()
         yield from base._maybe_prepare_gen(self, query, prepare=prepare, binary=binary)
 
-    def convert_query(self: Any, *args: Any, **kwargs: Any) -> Query:
-        query: Query = base._convert_query(self, *args, **kwargs)
+    def convert_query(self: Any, text: object, params: object = None) -> Query:
+        query: Query = base._convert_query(self, text, params)
         self._conn.hooks.on_send(query)
         return query
 

@@ -47,18 +47,18 @@ class Reset:
         """Put the reset in libpq's pipeline, and return how many results it will have."""
         pgconn, own, statements = self._pgconn, self._own, self._guarded
         count = len(statements)
-        is_prepared = own.issuperset(statements)
-        if self._cached and not is_prepared:
-            for name in statements.keys() - own:
-                pgconn.send_prepare(name, statements[name])
-                own.add(name)  # if this fails, `run` follows and finds out
-                count += 1
-            is_prepared = True
-        send = pgconn.send_query_prepared if is_prepared else pgconn.send_query_params
-        begin, guard, *rest = statements if is_prepared else statements.values()
-        send(begin, None)
-        send(guard, [b"%d" % (len(self._cached) + len(own))])
-        for statement in rest:
+        send, each = pgconn.send_query_prepared, iter(statements)
+        if not own.issuperset(statements):
+            if self._cached:
+                for name in statements.keys() - own:
+                    pgconn.send_prepare(name, statements[name])
+                    own.add(name)  # if this fails, `run` follows and finds out
+                    count += 1
+            else:
+                send, each = pgconn.send_query_params, iter(statements.values())
+        send(next(each), None)
+        send(next(each), [b"%d" % (len(self._cached) + len(own))])
+        for statement in each:
             send(statement, None)
         return count
 
@@ -90,7 +90,7 @@ class Reset:
         prepared = found.get_value(0, 0)
         if (prepared, len(self._cached) + len(self._own)) != self._last_prepared:
             yield from self._restore_prepared(prepared)
-        self.discards = False
+        self.discards &= not discards
         return results
 
     def _restore_prepared(self, prepared: bytes | None) -> PQGen[None]:
@@ -131,5 +131,6 @@ def _guarded(missed_query: str, calls: Sequence[str], rest: Sequence[str]) -> di
     failure = f"'{GUARD_MESSAGE}' || COALESCE(({missed_query}), ({drift}))"
     never = [f"{call} IS NULL" for call in calls]
     never.append(f"pg_catalog.current_setting({failure}) IS NOT NULL")
+    rest = [sql for sql in rest if sql != "DISCARD TEMP"]  # the guard has found no such schema
     statements = (BEGIN_RESET, f"SELECT WHERE {' OR '.join(never)}", *rest, "COMMIT")
     return {b"asyncpool_%d" % n: sql.encode() for n, sql in enumerate(statements)}

@@ -278,6 +278,7 @@ class Session(PostgresSession):
         async with contextlib.aclosing(rows):
             await self.waiter.finish_cancel()  # which may have a pipeline to leave
             async with self.conn.lock:
+                await self.catch_up()
                 has_written = await self.has_written()
             async for row in rows:
                 self.may_have_written &= has_written
@@ -322,5 +323,6 @@ class Session(PostgresSession):
         if self.baseline.init_objects:
             await self.check_init_objects()
         private.keep_notifications(self.conn, self.baseline.channels)
+        self.prefix.note_baseline()
         self.statements.has_strays, self.is_reset = False, True
         return results

@@ -34,7 +34,7 @@ class Statements:
     """A connection's hooks (see `private.Hooked`), and the keys of its statement cache."""
 
     def __init__(
-        self, conn: private.Connection, fetch: Callable[[str], PQGen[list[list[str | None]]]]
+        self, conn: private.Hooked, fetch: Callable[[str], PQGen[list[list[str | None]]]]
     ) -> None:
         self._conn = conn
         self._pgconn = conn.pgconn
@@ -84,7 +84,8 @@ class Statements:
         if "notify" in text.lower() and _calls_notify(text):
             self.has_work = True
         if plans is not None:
-            self._note_reports(plans)
+            if not self._conn.prefix.is_reset_due:  # or nothing has run since they were noted
+                self._note_reports(plans)
             self._reads_clock = reads_clock(text) is not None
             if not self._is_changed and plans.note_if_ordinary(text):
                 return None

@@ -124,6 +124,10 @@ class Waiter:
             self._exchange = None
             self._unregister_if_unsafe()
 
+    @property
+    def is_free(self) -> bool:
+        return self.cancel_task is None and self._exchange is None
+
     def start(self, gen: PQGen[None]) -> None:
         """Run an exchange in the background. If it fails, the connection is dropped."""
         self.cancel_task = reply = Context().run(self._continue, gen, READ)
