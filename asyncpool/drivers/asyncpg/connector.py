@@ -125,6 +125,7 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
         return session.awaited_because
 
     async def close(self, conn: Connection) -> None:
+        conn.session.pipeline.drop_reset()
         try:
             await conn.close()
         finally:

@@ -161,6 +161,14 @@ class Pipeline(asyncio.BufferedProtocol):
             self._due = form  # it does more than the one that is due
         self.is_unreported = True
 
+    def prepare_reset(self) -> None:
+        """Prepare the reset ahead of the next write, however late: no lock waits for it."""
+        self._due = self.reset.fresh
+
+    def drop_reset(self) -> None:
+        """Spare a session that is about to end its reset."""
+        self._due = ()
+
     def defer_begin(self, statements: Sequence[bytes]) -> None:
         """Begin a transaction with `statements` ahead of the next write. It must be idle."""
         self.opening, self._tail = (_BEGIN, *statements), b""

@@ -289,7 +289,7 @@ class Session(PostgresSession):
     def prepare_reset(self) -> None:
         # While a borrower runs, the reset's statements must exist: their loss is the only sign
         # of a DEALLOCATE ALL inside a function.
-        self.pipeline.defer_reset(self.pipeline.reset.fresh)
+        self.pipeline.prepare_reset()
         self.has_prepared_reset = True
 
     async def reset(self) -> None:

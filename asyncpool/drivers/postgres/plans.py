@@ -50,10 +50,19 @@ TEMP_QUERY = f"SELECT '{HAS_TEMP}' WHERE pg_catalog.pg_my_temp_schema() <> 0"
 
 _MOST_CHECKS: float = 500
 
-# One column is quicker to read than fifteen.
-_VALUES = "pg_catalog.concat_ws(E'\\037', {})".format(
-    ", ".join(f"pg_catalog.current_setting('{name}')" for name in _SETTINGS)
+
+def _current_settings(names: Sequence[str]) -> str:
+    return ", ".join(f"pg_catalog.current_setting('{name}', true)" for name in names)
+
+
+# What a reset looks at. A short idle timeout could end the session under the next borrower.
+_WATCHED = (*_UNREPORTED, "idle_session_timeout")
+# It has no operator or cast, which a new session takes long to look up.
+_BASELINE_QUERY = f"{DISCARD_PLANS}; SELECT pg_catalog.pg_my_temp_schema(), " + _current_settings(
+    (*_NAMING, *_REPORTED, *_WATCHED)
 )
+# One column is quicker to read than fifteen.
+_VALUES = f"pg_catalog.concat_ws(E'\\037', {_current_settings(_SETTINGS)})"
 # The time stands for temporary objects that are not known, as it makes the scope a new one.
 _SCOPE_QUERY = (
     f"SELECT {_VALUES}, CASE WHEN pg_catalog.pg_my_temp_schema() <> 0 "
@@ -154,18 +163,16 @@ class Plans:
     @classmethod
     async def start(cls, effects: Effects, fetch: Fetch) -> Plans:
         """Take the session as it is now for the baseline."""
-        # A short idle timeout could end the session under the next borrower, so it is watched too.
-        names = (*_UNREPORTED, "idle_session_timeout")
-        values = ", ".join(f"pg_catalog.current_setting('{name}', true)" for name in names)
-        watched = f"pg_catalog.concat_ws(',', {values})"
-        row, [known] = await fetch(f"{DISCARD_PLANS}; {_SCOPE_QUERY}; SELECT {watched}")
+        [(temp_schema, *values)] = await fetch(_BASELINE_QUERY)
+        watched = f"pg_catalog.concat_ws(',', {_current_settings(_WATCHED)})"
+        known = ",".join(value for value in values[-len(_WATCHED) :] if value is not None)
         has_temp = "pg_catalog.pg_my_temp_schema() <> 0"
         missed_query = (
             f"SELECT CASE WHEN {has_temp} THEN '{HAS_TEMP}' ELSE 'a function changed a setting' "
-            f"END WHERE {has_temp} OR {watched} <> {literal(str(known))}"
+            f"END WHERE {has_temp} OR {watched} <> {literal(known)}"
         )
-        plans = cls(effects, *_shared(_scope(row[0], None), missed_query))
-        if row[1] is not None:  # `init` has made a temporary table, and would again
+        plans = cls(effects, *_shared((*values[: len(_SETTINGS)], None), missed_query))
+        if temp_schema != "0":  # `init` has made a temporary table, and would again
             plans.always_checks, plans.checks_left = True, math.inf
         return plans
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from asyncpool.base.config import Arguments
@@ -22,10 +23,11 @@ def _epoch(time: str) -> str:
     return f"(pg_catalog.date_part('epoch', {time}) * 1000000)::bigint"
 
 
+# It has no operator or cast, which a new session takes long to look up. JSON ignores DateStyle.
 _IDENTITY = (
-    f"SELECT pg_catalog.pg_backend_pid(), {_epoch('pg_catalog.clock_timestamp()')}, "
-    f"{_epoch('pg_catalog.pg_postmaster_start_time()')}, pg_catalog.pg_is_in_recovery()::int, "
-    "pg_catalog.concat(pg_catalog.inet_server_addr(), ' ', pg_catalog.inet_server_port())"
+    "SELECT pg_catalog.pg_backend_pid(), pg_catalog.to_json(pg_catalog.clock_timestamp()), "
+    "pg_catalog.to_json(pg_catalog.pg_postmaster_start_time()), pg_catalog.pg_is_in_recovery(), "
+    "pg_catalog.inet_server_addr(), pg_catalog.inet_server_port()"
 )
 
 
@@ -44,8 +46,13 @@ class Identity(NamedTuple):
 
 
 async def identify(session: PostgresSession) -> Identity:
-    [(pid, now, start, is_standby, address)] = await session.fetch(_IDENTITY)
-    return Identity(int(pid), int(now), int(start), bool(int(is_standby)), address)
+    [(pid, now, start, in_recovery, host, port)] = await session.fetch(_IDENTITY)
+    is_standby, address = in_recovery == "t", f"{host} {port}"
+    return Identity(int(pid), _microseconds(now), _microseconds(start), is_standby, address)
+
+
+def _microseconds(json: str) -> int:
+    return round(datetime.fromisoformat(json.strip('"')).timestamp() * 1000000)
 
 
 class PostgresProbe(SocketProbe[Conn]):
