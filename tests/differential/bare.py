@@ -68,10 +68,10 @@ class BareRun(Run):
             await self.driver.execute(conn, "select no_such_column", ())
         raise ApplicationError
 
-    async def burst(self, readings):
+    async def burst(self, burst):
         """Each different reading runs once, in a read-only transaction on a new connection."""
         answers = {}
-        for reading in readings:
+        for reading in burst.steps:
             if reading.cancel_after is None and repr(reading) not in answers:
                 lease = Transaction(settings=reading.settings, readonly=True)
                 try:
@@ -79,7 +79,7 @@ class BareRun(Run):
                         answers[repr(reading)] = await self.driver.call(conn, reading)
                 except Exception as error:
                     answers[repr(reading)] = error
-        return [answers.get(repr(reading)) for reading in readings]
+        return [answers.get(repr(reading)) for reading in burst.steps]
 
     async def migrate(self, sql):
         async with self.borrow(Acquire()) as conn:

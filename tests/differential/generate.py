@@ -75,7 +75,7 @@ class Vocabulary:
     insert: Write  # in every program, so that there is work to lose
     failing: tuple
     endless: tuple
-    large: Read  # gives as many rows as its argument says
+    large: Read  # its result grows with its argument
     control: tuple = ()  # what ends or changes a transaction, where a reader may run that
     fatal: tuple = ()  # these end their own connection; empty where connections cannot die
     repeats: tuple = (1, 1, 2)  # how often in a row a call may be made
@@ -252,12 +252,14 @@ class _ReaderGenerator(_Generator):
         return self.burst() if self.chance(0.5) else super().event()
 
     def burst(self):
-        odd = [self.neighbour() for _ in range(2)]
+        odd = [self.neighbour() for _ in range(3)]
         readings = [
-            self.random.choice(odd if self.chance(0.2) else self.usual)
+            self.random.choice(odd if self.chance(0.3) else self.usual)
             for _ in range(self.random.randint(8, 24))
         ]
-        return Burst(tuple(self.cancelled(each) if self.chance(0.1) else each for each in readings))
+        steps = tuple(self.cancelled(each) if self.chance(0.1) else each for each in readings)
+        quick = [each for each in odd if not each.cancel_after and each.sql != self.usual[-1].sql]
+        return Burst(steps, known=(*self.usual, *quick) if self.chance(0.7) else ())
 
     def neighbour(self):
         vocabulary = self.vocabulary

@@ -41,7 +41,7 @@ class PooledRun(Run):
             return await self.driver.shortcut(self.pool, call)
         return await self.driver.call(conn, call)
 
-    async def burst(self, readings):
+    async def burst(self, burst):
         async def cancel(task, turns):
             for _ in range(turns):
                 await asyncio.sleep(0)
@@ -51,6 +51,10 @@ class PooledRun(Run):
             fetch = getattr(self.pool.reader(reading.settings), reading.action)
             return await fetch(self.driver.placeholders(reading.sql), *reading.args)
 
+        for reading in burst.known * 2:
+            with contextlib.suppress(Exception):
+                await read(reading)
+        readings = burst.steps
         tasks = [asyncio.create_task(read(reading)) for reading in readings]
         timed = zip(tasks, (reading.cancel_after for reading in readings), strict=True)
         await asyncio.gather(*(cancel(task, turns) for task, turns in timed if turns is not None))

@@ -87,9 +87,10 @@ class Reading(Call):
 
 @dataclass(frozen=True)
 class Burst:
-    """Readings that start together."""
+    """Readings that start together. The pool first runs those in `known`, so they can share."""
 
     steps: tuple = ()
+    known: tuple = ()
 
 
 @dataclass(frozen=True)

@@ -68,11 +68,11 @@ class Run:
                 await self._observe(event, self.swap())
             case Abandon():
                 await self.abandon(event)
-            case Burst(readings):
-                await self._burst(readings)
+            case Burst():
+                await self._burst(event)
 
-    async def _burst(self, readings):
-        for reading, answer in zip(readings, await self.burst(readings), strict=True):
+    async def _burst(self, burst):
+        for reading, answer in zip(burst.steps, await self.burst(burst), strict=True):
             if reading.cancel_after is None:
                 self._answer, self._last_error = answer, None
                 await self._step(None, reading, catches=True)

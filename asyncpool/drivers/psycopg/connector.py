@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -349,8 +350,8 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
     ) -> Any:
         texts = postgres.setting_texts(settings) if settings else {}
         cursor = conn.cursor(row_factory=tuple_row if method == "fetchval" else conn.row_factory)
-        await reads.read(self._session(conn), self.config, cursor, sql, _parameters(args), texts)
-        return await _result(cursor, method)
+        session, take = self._session(conn), functools.partial(_result, cursor, method)
+        return await reads.read(session, self.config, cursor, sql, _parameters(args), texts, take)
 
 
 def _parameters(args: Sequence[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import psycopg
@@ -15,6 +15,11 @@ from asyncpool.drivers.psycopg import private
 from asyncpool.drivers.psycopg.session import Session
 from asyncpool.drivers.psycopg.waiter import IDLE
 
+# psycopg reads and writes values by these, so the server must report them first.
+_FORMATS = frozenset(
+    ("client_encoding", "datestyle", "intervalstyle", "standard_conforming_strings", "timezone")
+)
+
 
 async def read(
     session: Session,
@@ -23,8 +28,9 @@ async def read(
     sql: Any,
     parameters: Any,
     settings: Mapping[str, str],
-) -> None:
-    """Execute `sql` on `cursor` between BEGIN READ ONLY and ROLLBACK."""
+    take: Callable[[], Awaitable[Any]],
+) -> Any:
+    """Execute `sql` on `cursor` between BEGIN READ ONLY and ROLLBACK, and return `take()`."""
     conn, plans = session.conn, session.statements.plans
     if session.status != IDLE:
         await conn.commit()  # what the setup hook began
@@ -40,7 +46,15 @@ async def read(
     is_plain = isinstance(sql, str) and ";" not in sql.rstrip("; \t\r\n")
     run = _behind_prefix if is_plain and session.prefix.is_allowed else _in_pipeline
     try:
-        await run(session, opening, cursor, sql, parameters, ending)
+        if _FORMATS.isdisjoint(settings):
+            await run(session, opening, cursor, sql, parameters, ending)
+            return await take()
+        await session.run("; ".join(opening))
+        await _in_pipeline(session, (), cursor, sql, parameters, ())
+        result = await take()
+        session.statements.note(Effect.END)
+        await session.run("; ".join(ending))
+        return result
     except BaseException:
         if session.pgconn.transaction_status != IDLE:
             session.read_ending = ending

@@ -270,7 +270,9 @@ VOCABULARY = Vocabulary(
         Statement("select public.stall(1)"),
         Write("insert into public.t (n) values (public.stall(?))", 0, 1, 1),
     ),
-    large=Read("select n, repeat('x', 900) from generate_series(?::int, 1, -1) n", 3000),
+    large=Read(  # with the second argument, it fails after many rows
+        "select 1 / (3500 - n), repeat('x', 900) from generate_series(1, ?::int) as n", 3000, 4000
+    ),
     control=("commit", "commit and chain", "rollback", "begin", "savepoint s"),
     fatal=(
         Statement(f"select {DIE}"),

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 
 import pytest
 
@@ -209,7 +208,7 @@ async def test_nothing_reaches_another_client_of_pgbouncer(driver, db, server, r
         await pool.execute(INSERT)
         assert (faults, pool.stats().connects) == ([Fault.NONE], 1)  # no sign of a failover
         await pool.close()
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert not [record for record in caplog.records if record.name == "asyncpool"]
 
 
 @on(POSTGRES)
@@ -250,6 +249,17 @@ async def test_settings_hold_for_one_read(driver, db, reset):
         with pytest.raises(right.type) as got:
             await pool.reader(bad).fetch("select 1")
         assert str(got.value) == str(right.value)
+
+
+@on(POSTGRES)
+async def test_values_are_read_by_the_settings_of_their_read(driver, pool):
+    sql = "select array['2024-02-01 20:00Z'::timestamptz], ?::text, chr(233)"
+    for settings in ({"TimeZone": "Asia/Tokyo"}, {"client_encoding": "LATIN1"}):
+        async with pool.transaction(settings=settings) as conn:
+            [right] = await driver.rows(conn, sql, "é")
+        for _ in range(3):
+            row = await pool.reader(settings).fetchrow(driver.sql(sql), "é")
+            assert repr(tuple(row)) == repr(right)
 
 
 @on(POSTGRES)
