@@ -68,6 +68,7 @@ class Sharing:
     async def run(self, read: Read) -> Any:
         profile = self._profiles.get(hash(read.sql))
         self._running += 1
+        plain = None
         try:
             for may_share in _ATTEMPTS:
                 if profile is None or profile.plain_runs_left:
@@ -85,18 +86,25 @@ class Sharing:
                         waiting = _rows_of(joined.batch, read, joined.answer)
                     else:
                         if batch is None:
-                            return await self._run_plain(lease, read)
+                            plain = lease
+                            break
                         waiting = self._start(lease, batch, read, profile, may_share)
                     rows = await waiting
                 if rows is not None:
                     if read.method == "fetch":
                         return rows
                     return (rows[0] if read.method == "fetchrow" else rows[0][0]) if rows else None
-            if profile is not None and profile.plain_runs_left:
-                profile.plain_runs_left -= 1
-            lease = self._reads.new_lease(read)
-            await lease.__aenter__()
-            return await self._run_plain(lease, read)
+            if plain is None:
+                if profile is not None and profile.plain_runs_left:
+                    profile.plain_runs_left -= 1
+                plain = self._reads.new_lease(read)
+                await plain.__aenter__()
+            now = self._state.clock.now
+            sent_at = now()
+            result = await self._reads.run_on(plain, read)
+            count = len(result) if read.method == "fetch" else 1
+            self._profiles.note_plain_run(read.sql, now() - sent_at, count)
+            return result
         finally:
             self._running -= 1
 
@@ -151,13 +159,6 @@ class Sharing:
                     return rows
         profile.note_error()
         return None
-
-    async def _run_plain(self, lease: Lease[Any], read: Read) -> Any:
-        sent_at = self._state.clock.now()
-        result = await self._reads.run_on(lease, read)
-        rows = len(result) if read.method == "fetch" else 1
-        self._profiles.note_plain_run(read.sql, self._state.clock.now() - sent_at, rows)
-        return result
 
 
 def _rows_of(batch: ReadBatch, read: Read, answer: asyncio.Future[Rows]) -> Awaitable[Rows]:

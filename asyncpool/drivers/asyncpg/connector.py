@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
 
 import asyncpg
@@ -285,16 +285,16 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
     async def fetchval(self, conn: Connection, sql: str, args: Sequence[Any]) -> Any:
         return await conn.fetchval(sql, *args)
 
-    async def read(
+    def read(
         self,
         conn: Connection,
         method: FetchMethod,
         sql: str,
         args: Sequence[Any],
         settings: Mapping[str, Any] | None,
-    ) -> Any:
+    ) -> Coroutine[Any, Any, Any]:
         texts = postgres.setting_texts(settings) if settings else {}
-        return await reads.read(conn.session, self.config, getattr(conn, method), sql, args, texts)
+        return reads.read(conn.session, self.config, getattr(conn, method), sql, args, texts)
 
 
 def _forget_transaction(conn: Connection) -> None:

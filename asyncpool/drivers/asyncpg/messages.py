@@ -12,6 +12,7 @@ from asyncpool.drivers.postgres.plans import DISCARD_PLANS, TEMP_QUERY
 RAN_PREPARE = "a function ran PREPARE"
 RAN_PLPGSQL = "the session has begun to run functions"
 _HAS_RUN_PLPGSQL = "pg_catalog.current_setting('plpgsql.variable_conflict', true) IS NOT NULL"
+_UNLOCK = "SELECT WHERE pg_catalog.pg_advisory_unlock_all() IS NULL"
 _PREPARED_QUERY = f"SELECT '{RAN_PREPARE}' FROM pg_catalog.pg_prepared_statement() WHERE from_sql"
 _find_fatal_error = re.compile(rb"E\0\0..(S[^\0]+\0V(?:FATAL|PANIC)\0.*)\0\0\Z", re.S).search
 
@@ -46,6 +47,15 @@ def statement(sql: str, arguments: Sequence[bytes] = ()) -> bytes:
     return _parse_cached(b"", sql) + execute(b"", arguments)
 
 
+@functools.lru_cache(maxsize=8)
+def statements(sqls: tuple[str, ...]) -> bytes:
+    """The same for several that have no parameters, and are sent often."""
+    return b"".join(map(statement, sqls))
+
+
+BEGIN, BEGIN_READ_ONLY = statement("BEGIN"), statement("BEGIN READ ONLY")
+
+
 class Reset:
     """The forms of one reset, each as a list of its statements' messages.
 
@@ -58,10 +68,11 @@ class Reset:
         reset_all, *rest, select = statements
         guard, prepared_guard = _guard(missed_query), _guard(_PREPARED_QUERY)
         failure = f"CASE WHEN {_HAS_RUN_PLPGSQL} THEN '{GUARD_MESSAGE}{RAN_PLPGSQL}' END"
-        failing = f"{select} OR pg_catalog.current_setting({failure}) IS NOT NULL"
+        or_fail = f"OR pg_catalog.current_setting({failure}) IS NOT NULL"
+        failing, unlocking = f"{select} {or_fail}", f"{_UNLOCK} {or_fail}"
         telling = f"{select} OR {_HAS_RUN_PLPGSQL}"  # gives a row with no columns
         usual = (BEGIN_RESET, reset_all, *rest, failing, "COMMIT")
-        named = (*usual, guard, prepared_guard, telling) if prepares else ()
+        named = (*usual, guard, prepared_guard, telling, unlocking) if prepares else ()
         names = {sql: b"asyncpool_%d" % n for n, sql in enumerate(named)}
 
         def messages(*sqls: str) -> list[bytes]:
@@ -70,6 +81,8 @@ class Reset:
         checked = (*rest, prepared_guard, telling)
         discarding = (*checked, TEMP_QUERY, DISCARD_PLANS)
         self.usual = messages(*usual)
+        #: For a session whose only transaction was read-only, and has been rolled back.
+        self.after_read = messages(BEGIN_RESET, unlocking, "COMMIT")
         self.guarded = messages(BEGIN_RESET, guard, reset_all, *checked, "COMMIT")
         self.discarding = messages(BEGIN_RESET, reset_all, *discarding, "COMMIT")
         # This form depends on nothing that a borrower can break, and prepares the others.

@@ -30,7 +30,7 @@ from typing import TYPE_CHECKING, NoReturn
 import asyncpg
 
 from asyncpool.drivers.asyncpg import messages, private
-from asyncpool.drivers.asyncpg.messages import SYNC, statement
+from asyncpool.drivers.asyncpg.messages import BEGIN, SYNC, statement
 from asyncpool.drivers.postgres.baseline import GUARD_MESSAGE
 from asyncpool.drivers.postgres.flush import FlushTimer
 
@@ -43,7 +43,7 @@ _IDLE, _FAILED = _READY + b"I", _READY + b"E"
 _LONGEST_ERROR = 1024
 _QUERY, _PARSE, _COPY_DATA = b"QPd"
 _COPY_IN_RESPONSE = re.compile(rb"G\0\0..[\0\1]", re.S)
-_BEGIN, _ROLLBACK = statement("BEGIN"), statement("ROLLBACK")
+_ROLLBACK = statement("ROLLBACK")
 _BEGIN_SETUP, _COMMIT = statement("START TRANSACTION"), statement("COMMIT")
 
 
@@ -169,9 +169,9 @@ class Pipeline(asyncio.BufferedProtocol):
         """Spare a session that is about to end its reset."""
         self._due = ()
 
-    def defer_begin(self, statements: Sequence[bytes]) -> None:
+    def defer_begin(self, statements: Sequence[bytes], begin: bytes = BEGIN) -> None:
         """Begin a transaction with `statements` ahead of the next write. It must be idle."""
-        self.opening, self._tail = (_BEGIN, *statements), b""
+        self.opening, self._tail = (begin, *statements), b""
 
     def defer_setup(self, statements: Sequence[bytes]) -> None:
         """Commit `statements` after any reset. As with that, nothing runs behind their failure."""
@@ -180,7 +180,7 @@ class Pipeline(asyncio.BufferedProtocol):
 
     def defer_commit(self) -> bool:
         """Make a setup of a transaction that is still to be sent, if there is one."""
-        if self._tail or not self.opening or self.opening[0] is not _BEGIN:
+        if self._tail or not self.opening or self.opening[0] is not BEGIN:
             return False
         self.defer_setup(self.opening[1:])
         self.opening, self._tail = (), _IDLE
@@ -364,7 +364,7 @@ class Pipeline(asyncio.BufferedProtocol):
             self._transport.abort()
             return error  # it is given as the reason why the connection closed
         opening = self._sent_opening
-        if opening and self._owed < len(opening) - opening.index(_BEGIN):
+        if opening and self._owed < len(opening) - opening.count(_ROLLBACK):
             # The borrower's own settings are at fault, and have aborted its transaction.
             self._owed = 0
             if self._behind[0].startswith(b"Q"):

@@ -15,8 +15,6 @@ from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect
 from asyncpool.drivers.postgres.reads import read_ending
 from asyncpool.drivers.postgres.settings import settings_statement
 
-_READ_ONLY = messages.statement("SET TRANSACTION READ ONLY")
-
 
 async def read(
     session: Session,
@@ -33,11 +31,13 @@ async def read(
     scope = () if plans is None else plans.scope
     session.read_ending = ending = read_ending(session, config)
     private.set_transaction(conn, session)  # from here on, a failure leads to `rollback`
+    is_alone = False  # whether the read is all that a reset will have to undo
     is_pipelined = config.pipelining and not session.other_server and pipeline.is_idle
     if is_pipelined and "client_encoding" not in settings:
-        session.defer_begin(None, [_READ_ONLY, *session.settings_messages(settings)])
+        session.defer_begin(None, session.settings_messages(settings), messages.BEGIN_READ_ONLY)
         if type(conn) is private.Connection:  # a subclass may run a statement of its own first
-            pipeline.ending = b"".join(map(messages.statement, ending))
+            pipeline.ending = messages.statements(ending)
+            is_alone = pipeline.is_unreported  # nothing has run since the last lease ended
         try:
             result = await fetch(sql, *args)
         finally:
@@ -51,6 +51,8 @@ async def read(
         plans.roll_back_to(scope)
         if plans.scope is not inside:
             session.statements.enter(plans.scope)
+    if is_alone:  # if more runs in this lease, its end will bring the whole reset
+        pipeline.defer_reset(pipeline.reset.after_read)
     session.read_ending = ()
     private.set_transaction(conn, None)
     return result

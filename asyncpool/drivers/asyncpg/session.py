@@ -117,14 +117,16 @@ class Session(PostgresSession):
         is_open = self.protocol.is_connected()
         return is_open and self.pipeline.is_idle and not (self.awaited_because or is_cancelling)
 
-    def defer_begin(self, isolation: Any, statements: Sequence[bytes]) -> None:
+    def defer_begin(
+        self, isolation: Any, statements: Sequence[bytes], begin: bytes = messages.BEGIN
+    ) -> None:
         """Have BEGIN and `statements` go ahead of the next message."""
         # asyncpg's own object, so that conn.transaction() inside makes a savepoint. It is never
         # started, and only its isolation is read.
         if self.deferred_transaction is None or isolation != self._deferred_isolation:
             self.deferred_transaction = self.conn.transaction(isolation=isolation)
             self._deferred_isolation = isolation
-        self.pipeline.defer_begin(statements)
+        self.pipeline.defer_begin(statements, begin)
         private.set_transaction(self.conn, self.deferred_transaction)
 
     def enter_scope(self, settings: Mapping[str, str]) -> bool:

@@ -169,6 +169,22 @@ async def test_a_lease_costs_one_write_and_a_transaction_two(postgres_url, monke
         assert pool.stats().awaited_resets == 0
 
 
+async def test_the_short_reset_is_only_for_a_lease_with_nothing_but_a_read(postgres_url):
+    dirt = []
+
+    async def setup(conn):
+        while dirt:
+            await conn.fetchval("select set_config('app.tenant', $1, false)", dirt.pop())
+
+    locks = "select count(*) from pg_locks where locktype = 'advisory' and pid = pg_backend_pid()"
+    async with pool_of_one(postgres_url, setup=setup) as pool:
+        for tenant in (None, "hook", None, None, "hook", "hook"):  # cached from the second time
+            dirt += filter(None, [tenant])
+            seen = await pool.reader().fetchval(f"{TENANT} from pg_advisory_lock(7)")
+            assert seen == (tenant or "base")
+            assert tuple(await pool.fetchrow(f"{TENANT}, ({locks})")) == ("base", 0)
+
+
 @pytest.mark.parametrize("held_unused", [False, True])
 async def test_locks_are_freed_and_the_session_idles_with_no_next_query(
     postgres, postgres_url, held_unused
