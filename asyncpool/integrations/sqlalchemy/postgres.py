@@ -20,9 +20,10 @@ from asyncpool.base.handle import bind
 from asyncpool.drivers.asyncpg import AsyncpgConnector
 from asyncpool.drivers.asyncpg.private import Connection
 from asyncpool.drivers.asyncpg.setup import Learned, Setup
-from asyncpool.drivers.asyncpg.statements import Columns, PrivateStatements
+from asyncpool.drivers.asyncpg.statements import Columns, PrivateStatements, Result
 from asyncpool.integrations.sqlalchemy.checkout import Checkout, LeasingDialect
 from asyncpool.integrations.sqlalchemy.private import (
+    Cursor,
     forget_transaction,
     schema_changed_at,
     transaction_of,
@@ -42,34 +43,24 @@ def _connector(pool: Pool[Any]) -> AsyncpgConnector:
 
 
 class _Query(NamedTuple):
-    """SQLAlchemy's cursors pass this to `prepare` unread, in place of the SQL."""
+    """SQLAlchemy's streaming cursor passes this to `prepare` unread, in place of the SQL."""
 
     sql: str
     args: Sequence[Any]
-    is_streamed: bool
 
 
 @dataclass(slots=True)
-class _Result:
-    """What SQLAlchemy takes for a prepared statement. It has run already.
-
-    The driver may prepare a statement anew after a migration, so only then are its columns known.
-    """
+class _Stream:
+    """What SQLAlchemy takes for a prepared statement, and then for its cursor. It is open."""
 
     _columns: Columns
-    _rows: Any  # a cursor, if they are streamed
-    _status: bytes | None = None
+    fetch: Callable[[int], Awaitable[Any]]
 
     def get_attributes(self) -> Columns:
         return self._columns
 
-    def get_statusmsg(self) -> str:
-        return (self._status or b"").decode()
-
-    async def fetch(self, *args: Any) -> Any:
-        return self._rows
-
-    cursor = fetch
+    async def cursor(self, *args: Any) -> _Stream:
+        return self
 
 
 @dataclass(slots=True)
@@ -134,14 +125,18 @@ class _DriverConnection:
     async def prepare(self, query: _Query | str, **options: Any) -> Any:
         if isinstance(query, str):  # not from a cursor
             return await self._handle.prepare(query, **options)
-        if self.is_in_setup and not (query.args or query.is_streamed) and Setup.takes(query.sql):
-            return _Result((), [], (await self.set_up(Setup.run, query.sql)).encode())
         statements = self._dialect.statements
-        if not query.is_streamed:
-            return _Result(*await self._run(statements.execute, query.sql, query.args))
-        columns, cursor = await self._run(statements.open_cursor, query.sql, query.args)
-        fetch = functools.partial(self._run, statements.fetch, columns, cursor)
-        return _Result(columns, SimpleNamespace(fetch=fetch))
+        columns, cursor = await self._run(statements.open_cursor, *query)
+        return _Stream(columns, functools.partial(self._run, statements.fetch, columns, cursor))
+
+    def run_statement(self, sql: str, args: Sequence[Any]) -> Awaitable[Result]:
+        if self.is_in_setup and not args and Setup.takes(sql):
+            return self._run_set(sql)
+        return self._run(self._dialect.statements.execute, sql, args)
+
+    async def _run_set(self, sql: str) -> Result:
+        await self.set_up(Setup.run, sql)
+        return (), [], None
 
     async def executemany(self, sql: str, rows: Sequence[Any]) -> None:
         await self._run(self._dialect.statements.executemany, sql, rows)
@@ -190,18 +185,11 @@ def _setup_handle_type(handle_type: Any) -> Any:
     return SetupHandle
 
 
-class _Cursor(base.AsyncAdapt_asyncpg_cursor):
-    __slots__ = ()
-
-    def execute(self, operation: str, parameters: Any = None) -> None:
-        super().execute(_Query(operation, parameters or (), False))
-
-
 class _StreamingCursor(base.AsyncAdapt_asyncpg_ss_cursor):
     __slots__ = ()
 
     def execute(self, operation: str, parameters: Any = None) -> None:
-        super().execute(_Query(operation, parameters or (), True))
+        super().execute(_Query(operation, parameters or ()))
 
 
 class _Connection(Checkout, base.AsyncAdapt_asyncpg_connection):
@@ -228,6 +216,8 @@ class _Connection(Checkout, base.AsyncAdapt_asyncpg_connection):
         return conn.session.pipeline.send_rollback
 
     def rollback(self) -> None:
+        if self.is_idle():
+            return
         send = self.defer_rollback()
         if send is None:
             super().rollback()
@@ -252,7 +242,7 @@ class _Connection(Checkout, base.AsyncAdapt_asyncpg_connection):
         return conn if is_own and not self.lease.in_flight else None
 
     def cursor(self, server_side: bool = False) -> Any:
-        return _StreamingCursor(self) if server_side else _Cursor(self)
+        return _StreamingCursor(self) if server_side else Cursor(self)
 
 
 class Dialect(LeasingDialect, base.PGDialect_asyncpg):
