@@ -260,7 +260,8 @@ class AsyncConnectionPool(psycopg_pool.AsyncConnectionPool[ACT]):
         }
 
     async def _borrow(self, timeout: float) -> ACT:
-        await self._require_open()
+        if self.closed or not self.native.is_open:
+            await self._require_open()
         caller = _getframe(1)
         while caller.f_back and caller.f_globals.get("__name__", "").startswith(_NOT_THE_USER):
             caller = caller.f_back

@@ -85,6 +85,8 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
     def _on_libpq_use(self) -> None:
         if not self._is_libpq_used:
             self._is_libpq_used = True
+            message = "%s: each reset now takes a round trip, as a borrower has called libpq itself"
+            _logger.info(message, self.config.name)
             for session in self._sessions:
                 session.prefix.is_allowed = False
 

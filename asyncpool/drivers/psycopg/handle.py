@@ -189,18 +189,25 @@ class ServerCursor(Cursor):
         self._peek()
         session = _session(self)
         async with session.conn.lock:  # another task's statement may have a pipeline to leave
-            await session.waiter.finish_cancel()  # and so may a cancelled one
+            await session.waiter.finish_background()  # and so may a cancelled one
         return await self._track(self._peek().execute(*args, **kwargs))
 
 
 class Stream(Dependent[AsyncGenerator[Any, None]]):
     """What `stream`, `notifies` and the like return."""
 
-    __slots__ = ()
+    __slots__ = ("_is_known",)
+
+    _is_known: bool  # to the session, which takes too long to tell for each row
+
+    def __init__(self) -> None:
+        object.__setattr__(self, "_is_known", False)
 
     def _peek(self) -> AsyncGenerator[Any, None]:
         stream = super()._peek()
-        _session(self).streams.add(stream)
+        if not self._is_known:
+            object.__setattr__(self, "_is_known", True)
+            _session(self).streams.add(stream)
         return stream
 
 

@@ -74,10 +74,11 @@ class Prefix:
         self._baseline_reports = [*map(self._pgconn.parameter_status, _REPORTED)]
 
     def _on_notification(self, note: pq.PGnotify) -> None:
-        session = self._session
-        channel = note.relname.decode(session.conn.info.encoding)
-        is_wanted = not self.is_reset_due or channel in session.baseline.channels
-        if is_wanted and self._pass_notification_on is not None:
+        if self.is_reset_due:  # so it may be for the last borrower
+            session = self._session
+            if note.relname.decode(session.conn.info.encoding) not in session.baseline.channels:
+                return
+        if self._pass_notification_on is not None:
             self._pass_notification_on(note)
 
     @property
@@ -136,7 +137,7 @@ class Prefix:
     def make_way(self) -> PQGen[None]:
         """`catch_up`, for a cursor that is then to send its statement in the usual way."""
         yield from self.catch_up()
-        if self._session.waiter.cancel_task is not None:
+        if self._session.waiter.background is not None:
             raise psycopg.errors.QueryCanceled("the statement was cancelled before it was sent")
 
     def send(self, statement: Callable[[], None] | None) -> PQGen[list[PGresult] | None]:
@@ -210,8 +211,12 @@ class Prefix:
         return results
 
     def _reset(self) -> PQGen[None]:
-        session = self._session
-        yield from session.reset.run("" if self._pgconn.transaction_status == IDLE else "ROLLBACK;")
+        first = "" if self._pgconn.transaction_status == IDLE else "ROLLBACK; "
+        try:
+            yield from self._session.reset.run(first)
+        except psycopg.Error:
+            self._failures = _MOST_FAILURES  # so the pool tries at the release, and may close it
+            raise
         self.is_reset_due = False
 
     def _error(self, result: PGresult) -> psycopg.Error:

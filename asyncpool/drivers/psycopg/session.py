@@ -50,7 +50,7 @@ class PooledConnection(private.Hooked):
 
     async def stop_statement(self) -> None:
         waiter = self.session.waiter
-        await waiter.finish_cancel()
+        await waiter.finish_background()
         if self.pgconn.transaction_status == ACTIVE:
             try:
                 async with asyncio.timeout(waiter.cancel_timeout):
@@ -121,7 +121,7 @@ class Session(PostgresSession):
     def wait(self, gen: PQGen[Result]) -> Awaitable[Result]:
         """Run an exchange, whether psycopg's or the pool's."""
         if (
-            self.waiter.cancel_task is not None
+            self.waiter.background is not None
             or private.is_entering_pipeline(self.conn)
             or self.prefix.holds_up(gen)
         ):
@@ -130,7 +130,7 @@ class Session(PostgresSession):
         return self.waiter.wait(gen)
 
     async def _wait_when_ready(self, gen: PQGen[Result]) -> Result:
-        await self.waiter.finish_cancel()
+        await self.waiter.finish_background()
         if self.prefix.holds_up(gen):
             await self.catch_up()
         self.note_exchange()
@@ -141,7 +141,7 @@ class Session(PostgresSession):
 
     async def catch_up(self) -> None:
         """Have all that was deferred sent, and wait for the answer."""
-        await self.waiter.finish_cancel()
+        await self.waiter.finish_background()
         if self.prefix.is_pending:
             self.note_exchange()
             await self.waiter.wait(self.prefix.catch_up())
@@ -261,7 +261,7 @@ class Session(PostgresSession):
         return bool(
             self.blocks
             or self.conn.lock.locked()
-            or self.waiter.cancel_task
+            or self.waiter.background
             or self.pgconn.transaction_status in (ACTIVE, BROKEN)
             or self.pgconn.pipeline_status
         )
@@ -276,7 +276,7 @@ class Session(PostgresSession):
     async def stream(self, rows: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         """Leaving a stream early aborts the transaction, so ask before it whether that wrote."""
         async with contextlib.aclosing(rows):
-            await self.waiter.finish_cancel()  # which may have a pipeline to leave
+            await self.waiter.finish_background()  # which may have a pipeline to leave
             async with self.conn.lock:
                 await self.catch_up()
                 has_written = await self.has_written()
@@ -286,7 +286,7 @@ class Session(PostgresSession):
 
     async def end_operations(self) -> None:
         """End what the borrower left going, or the garbage collector would, in another's lease."""
-        await self.waiter.finish_cancel()
+        await self.waiter.finish_background()
         for stream in list(self.streams):
             await stream.aclose()
         while self.blocks:

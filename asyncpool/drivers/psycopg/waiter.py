@@ -54,7 +54,8 @@ class Waiter:
         self.fileno = conn.pgconn.socket
         #: How long a cancelled exchange may take to end, before the connection is dropped.
         self.cancel_timeout = cancel_timeout
-        self.cancel_task: asyncio.Future[None] | None = None
+        #: An exchange that no task is waiting for: one that was cancelled, or a reset.
+        self.background: asyncio.Future[None] | None = None
         self._exchange: tuple[PQGen[Any], Context, asyncio.Future[Any]] | None = None
         self._registered_for = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -98,7 +99,7 @@ class Waiter:
             raise self._fatal_error or psycopg.OperationalError("the connection is closed")
 
     async def wait(self, gen: PQGen[Result]) -> Result:
-        """Run an exchange to its end, and return its result. `finish_cancel` must come first."""
+        """Run an exchange, and return its result. `finish_background` must come first."""
         try:
             try:
                 wanted = self._step(gen, None)
@@ -126,17 +127,17 @@ class Waiter:
 
     @property
     def is_free(self) -> bool:
-        return self.cancel_task is None and self._exchange is None
+        return self.background is None and self._exchange is None
 
     def start(self, gen: PQGen[None]) -> None:
         """Run an exchange in the background. If it fails, the connection is dropped."""
-        self.cancel_task = reply = Context().run(self._continue, gen, READ)
+        self.background = reply = Context().run(self._continue, gen, READ)
         reply.add_done_callback(self._stopped, context=Context())
         self._on_ready(None)
 
     def block(self) -> None:
         """Finish what `start` began, for a caller that cannot await."""
-        if self._exchange is None or (reply := self._exchange[2]) is not self.cancel_task:
+        if self._exchange is None or (reply := self._exchange[2]) is not self.background:
             return
         deadline = time.monotonic() + self.cancel_timeout
         while not reply.done():
@@ -234,25 +235,25 @@ class Waiter:
     def _leave_pipeline(self) -> None:
         if self._pgconn.transaction_status == BROKEN:
             return
-        if self.cancel_task is not None or not _left_pipeline_mode(self._pgconn):
+        if self.background is not None or not _left_pipeline_mode(self._pgconn):
             self._cancel(_started(_skip_pipeline(self._pgconn)))
 
     async def discard_statement(self) -> None:
         """Stop a statement that no exchange is waiting for, and skip its results."""
         self._cancel(_started(_skip_results(self._pgconn)))
-        await self.finish_cancel()
+        await self.finish_background()
 
-    async def finish_cancel(self) -> None:
-        """Wait until no cancelled exchange is left."""
-        while self.cancel_task is not None:
-            await asyncio.wait([self.cancel_task])
+    async def finish_background(self) -> None:
+        """Wait until no exchange is left in the background."""
+        while self.background is not None:
+            await asyncio.wait([self.background])
 
     def _cancel(self, gen: PQGen[Any]) -> None:
         """Have the server stop its statement, and finish `gen`, before any other exchange."""
-        work = self._stop(gen, after=self.cancel_task)
+        work = self._stop(gen, after=self.background)
         task = asyncio.Task(work, loop=self._loop, name="asyncpool cancel", context=Context())
         task.add_done_callback(self._stopped, context=Context())
-        self.cancel_task = task
+        self.background = task
 
     async def _stop(self, gen: PQGen[Any], after: asyncio.Future[None] | None) -> None:
         async with asyncio.timeout(self.cancel_timeout):
@@ -273,8 +274,8 @@ class Waiter:
                     reply.exception()  # the statement's error is nobody's business now
 
     def _stopped(self, task: asyncio.Future[None]) -> None:
-        if self.cancel_task is task:
-            self.cancel_task = self._exchange = None
+        if self.background is task:
+            self.background = self._exchange = None
         if task.cancelled() or task.exception() is not None:
             self.drop()
 
@@ -286,8 +287,8 @@ class Waiter:
                 self._shut_down()  # its loop watches the socket, so the number must stay taken
                 return
             self._unregister()
-            if self.cancel_task is not None:
-                self.cancel_task.cancel()
+            if self.background is not None:
+                self.background.cancel()
             if self._exchange is not None and not self._exchange[2].done():
                 error = psycopg.OperationalError("the connection is closed")
                 self._exchange[2].set_exception(error)

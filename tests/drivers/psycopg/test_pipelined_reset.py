@@ -195,6 +195,11 @@ async def transaction(pool):
         await value(conn, "select %s::int", 1)
 
 
+async def own_transaction(pool):
+    async with pool.acquire() as conn, conn.transaction():
+        await value(conn, "select %s::int", 1)
+
+
 async def with_settings(pool):
     async with pool.transaction(settings={"app.tenant": "7"}, isolation="serializable") as conn:
         assert await value(conn, TENANT) == "7"
@@ -211,6 +216,7 @@ async def read(pool):
         (lease, {"autocommit": False}, 2),
         (lease, {"pipelining": False}, 2),
         (transaction, {"autocommit": False}, 2),
+        (own_transaction, {}, 3),
         (with_settings, {}, 3),
         (read, {}, 1),
     ],
@@ -242,6 +248,21 @@ async def test_a_statement_behind_the_reset_is_in_no_transaction_block(
     for _ in range(2):
         await dirty(pool)
         await pool.execute(statement)
+
+
+async def test_calls_that_send_nothing_do_not_wait_for_the_reset(open_pool, no_timer):
+    pool = await open_pool()
+    prefix = await dirty(pool)
+    async with pool.acquire() as conn:
+        await conn.set_autocommit(False)
+        await conn.set_read_only(True)
+        await conn.set_isolation_level(psycopg.IsolationLevel.SERIALIZABLE)
+        await conn.commit()
+        await conn.rollback()
+        assert prefix.is_reset_due
+        assert (
+            await value(conn, "select current_setting('transaction_isolation')") == "serializable"
+        )
 
 
 async def test_an_error_at_the_commit_of_a_statement_is_raised(open_pool, no_timer):
@@ -286,6 +307,29 @@ async def test_a_session_whose_resets_keep_failing_awaits_them(open_pool, no_tim
     for _ in range(6):
         await pool.execute("select dirty('prepare mine as select')")
     assert pool.stats().quick_resets == 3
+
+
+async def test_the_last_borrowers_timeout_does_not_reach_the_next_statement(open_pool, no_timer):
+    pool = await open_pool()
+    await dirty(pool, "set statement_timeout = 20")
+    await pool.execute("select pg_sleep(0.05)")
+
+
+async def test_a_session_that_cannot_be_reset_runs_nothing_and_is_replaced(
+    postgres, url, open_pool, no_timer
+):
+    async def init(conn):
+        await conn.execute(f"set default_text_search_config = {names.pop()}")
+
+    postgres.sql("create text search configuration doomed (copy = simple)", database=url)
+    names = ["simple", "doomed"]
+    pool = await open_pool(init=init)
+    await dirty(pool)
+    postgres.sql("drop text search configuration doomed", database=url)
+    with pytest.raises(psycopg.errors.InvalidParameterValue):
+        await pool.execute(INSERT, 1)
+    assert await ids(pool) == []
+    assert pool.stats().connects == 2
 
 
 async def test_no_reset_fails_after_what_psycopg_does_to_its_own_statements(open_pool, no_timer):
