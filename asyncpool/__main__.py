@@ -42,10 +42,13 @@ def main() -> int:
     command.add_argument(
         "--timeout", type=seconds, default=10, metavar="SECONDS", help="default: %(default)s"
     )
+    command.add_argument(
+        "--replica", action="append", default=[], metavar="URL", help="a standby; may be repeated"
+    )
     arguments = parser.parse_args()
     try:
         report = asyncio.new_event_loop().run_until_complete(
-            check(arguments.url, arguments.timeout)
+            check(arguments.url, arguments.timeout, arguments.replica)
         )
     except ConfigError as error:
         print(f"check failed: {error}", file=sys.stderr)

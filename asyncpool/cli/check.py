@@ -6,10 +6,10 @@ import asyncio
 import os
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from asyncpool.base.config import Config
+from asyncpool.base.config import Config, Options
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.postgres.connector import PostgresConnector
 from asyncpool.drivers.urls import clean_url, parse_sqlite_url, scheme_of
@@ -19,6 +19,7 @@ from asyncpool.pool import Pool
 Report = dict[str, str]
 
 _PINGS = 5
+_READS_FOR_EACH = 5
 _POSTGRES_FACTS = """
     SELECT name, setting FROM pg_catalog.pg_settings
     UNION ALL SELECT 'standby', pg_catalog.pg_is_in_recovery()::text
@@ -53,9 +54,10 @@ _MYSQL_TIMEOUTS = {
 }
 
 
-async def check(url: str | None, timeout: float) -> Report:
+async def check(url: str | None, timeout: float, replicas: Sequence[str] = ()) -> Report:
     """Connect as a pool would, to `url` or else `DATABASE_URL`, and describe what is there."""
-    pool = from_env() if url is None else create_pool(url)
+    options: Options = {"replicas": replicas} if replicas else {}
+    pool = from_env(**options) if url is None else create_pool(url, **options)
     config = pool.config
     url = clean_url(os.environ["DATABASE_URL"] if url is None else url)
     if scheme_of(url).startswith(("sqlite", "file")):
@@ -68,7 +70,7 @@ async def check(url: str | None, timeout: float) -> Report:
         async with asyncio.timeout(timeout) as deadline:
             async with pool:
                 report = {"connect": f"{pool.stats().connect_time * 1000:.1f} ms"}
-                return report | await describe(pool, config)
+                return report | await describe(pool, config) | await _replicas(pool)
     except TimeoutError:
         if deadline.expired():
             raise TimeoutError(f"no answer within {timeout:g} s") from None
@@ -109,6 +111,15 @@ async def _postgres(pool: Pool[Any], config: Config) -> Report:
         "connections": _connections(limits, config),
         "timeouts": _short_timeouts(facts, _POSTGRES_TIMEOUTS, config),
     }
+
+
+async def _replicas(pool: Pool[Any]) -> Report:
+    """Each replica's state and lag, and its share of some reads."""
+    if not pool.config.replicas:
+        return {}
+    for _ in range(_READS_FOR_EACH * len(pool.config.replicas)):
+        await pool.reader().fetchval("SELECT 1")
+    return {f"replica {number}": str(each) for number, each in enumerate(pool.stats().replicas, 1)}
 
 
 async def _pooler_and_reset(pool: Pool[Any]) -> Report:

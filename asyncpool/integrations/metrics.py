@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-from asyncpool import ConfigError, Listener, Pool, PoolGroup, PoolStats
+from asyncpool import ConfigError, Listener, Pool, PoolGroup, PoolStats, ReplicaStats
 
 #: A group is reported as one pool, so that its tenants add no labels.
 Source: TypeAlias = Pool[Any] | PoolGroup
@@ -53,6 +53,47 @@ HISTOGRAMS = {
     "use": "Time for which a connection was held.",
     "create": "Time taken to make a connection.",
 }
+
+
+class ReplicaMetric(NamedTuple):
+    """A figure that only pools with replicas have. OpenTelemetry has no conventions for these."""
+
+    prometheus: str
+    opentelemetry: str
+    help: str
+    unit: str
+    is_counter: bool
+    of_replica: Callable[[ReplicaStats], float | None]
+    of_primary: Callable[[PoolStats], float | None] = lambda _: None
+
+    def samples(self, pools: Iterable[PoolStats]) -> list[tuple[str, float]]:
+        """The values that are known, each with the name of its pool."""
+        found = []
+        for stats in pools:
+            if stats.replicas:
+                found.append((stats.name, self.of_primary(stats)))
+                found += [(each.name, self.of_replica(each)) for each in stats.replicas]
+        return [(name, value) for name, value in found if value is not None]
+
+
+REPLICA_METRICS = (
+    ReplicaMetric(
+        *("replica_ready", "replica.ready", "1 if the replica answers and is trusted.", "1"),
+        is_counter=False,
+        of_replica=lambda replica: int(replica.status == "ready"),
+    ),
+    ReplicaMetric(
+        *("replica_lag_seconds", "replica.lag", "How far the replica is behind.", "s"),
+        is_counter=False,
+        of_replica=lambda replica: replica.lag,
+    ),
+    ReplicaMetric(
+        *("reads", "reads", "Reads and read-only transactions that this server took.", "{read}"),
+        is_counter=True,
+        of_replica=lambda replica: replica.reads,
+        of_primary=lambda stats: stats.primary_reads,
+    ),
+)
 
 _Record = Callable[[float], object]
 
@@ -128,12 +169,13 @@ class Exporter(ABC):
             return added
 
     def snapshots(self) -> list[tuple[Source, PoolStats]]:
-        """The state of each pool that still exists."""
+        """The state of each pool that still exists, and of its replicas' pools."""
         found = []
         with self.lock:
             for known in [*self.pools.values()]:
                 if (pool := known.pool()) is None:
                     known.uninstrument()
                 else:
-                    found.append((pool, pool.stats()))
+                    stats = pool.stats()
+                    found += [(pool, stats), *((pool, each.pool) for each in stats.replicas)]
         return found

@@ -60,6 +60,10 @@ class _Instruments(Exporter):
                 if metric.opentelemetry:
                     read = functools.partial(self._read, metric.field)
                     create(_PREFIX + metric.opentelemetry, [read], metric.unit, metric.help)
+        for figure in metrics.REPLICA_METRICS:
+            observe = counter if figure.is_counter else meter.create_observable_gauge
+            read = functools.partial(self._read_replicas, figure)
+            observe(f"asyncpool.{figure.opentelemetry}", [read], figure.unit, figure.help)
 
     def timings_for(self, name: str) -> Timings:
         labels = {_POOL_NAME: name}
@@ -71,6 +75,12 @@ class _Instruments(Exporter):
     def _read(self, field: str, _: CallbackOptions) -> Iterator[Observation]:
         for _pool, stats in self.snapshots():
             yield Observation(getattr(stats, field), {_POOL_NAME: stats.name})
+
+    def _read_replicas(
+        self, figure: metrics.ReplicaMetric, _: CallbackOptions
+    ) -> Iterator[Observation]:
+        for name, value in figure.samples(stats for _pool, stats in self.snapshots()):
+            yield Observation(value, {_POOL_NAME: name})
 
     def _max_idle(self, _: CallbackOptions) -> Iterator[Observation]:
         for pool, stats in self.snapshots():

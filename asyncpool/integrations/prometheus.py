@@ -70,6 +70,13 @@ class _Collector(Exporter, Collector):
                 for stats in pools:
                     family.add_metric([stats.name], getattr(stats, metric.field))
                 yield family
+        for figure in metrics.REPLICA_METRICS:
+            if samples := figure.samples(pools):
+                kind = CounterMetricFamily if figure.is_counter else GaugeMetricFamily
+                family = kind(f"asyncpool_{figure.prometheus}", figure.help, labels=["pool"])
+                for name, value in samples:
+                    family.add_metric([name], value)
+                yield family
         for histogram in self._histograms:
             yield from histogram.collect()
 

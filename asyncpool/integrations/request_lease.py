@@ -19,8 +19,9 @@ from asyncpool import (
     Transaction,
     UncommittedWork,
 )
-from asyncpool.base.config import POOL_DEFAULT
+from asyncpool.base.config import POOL_DEFAULT, Seconds
 from asyncpool.base.connector import Conn
+from asyncpool.base.parsing import parse_max_lag
 from asyncpool.sql.commits import on_commit
 from asyncpool.sql.transaction import isolation_level
 from asyncpool.sql.write_queue import WriteLease
@@ -37,11 +38,15 @@ class Mode:
     readonly: bool
     isolation: str | None
     settings: Any  # a mapping, None, or the framework's way to get one later
+    max_lag: float = 0
 
     @classmethod
-    def of(cls, readonly: bool, isolation: str | None, settings: object) -> Mode:
+    def of(
+        cls, readonly: bool, isolation: str | None, settings: object, max_lag: Seconds = 0
+    ) -> Mode:
         level = None if isolation is None else isolation_level(isolation)
-        return cls(bool(readonly), level, settings)
+        lag = 0 if max_lag == 0 else parse_max_lag(max_lag, readonly)
+        return cls(bool(readonly), level, settings, lag)
 
     def joined(self, other: Mode, label: object) -> Mode:
         """The mode that satisfies both. An option that one leaves out is the other's to choose."""
@@ -54,11 +59,15 @@ class Mode:
                     "which joins any transaction"
                 )
         settings = other.settings if self.settings is None else self.settings
-        return Mode(self.readonly, self.isolation or other.isolation, settings)
+        max_lag = min(self.max_lag, other.max_lag)
+        return Mode(self.readonly, self.isolation or other.isolation, settings, max_lag)
 
     def transaction(self, pool: Pool[Conn]) -> Transaction[Conn]:
         return pool.transaction(
-            readonly=self.readonly, isolation=self.isolation, settings=self.settings
+            readonly=self.readonly,
+            isolation=self.isolation,
+            settings=self.settings,
+            max_lag=self.max_lag,
         )
 
 
@@ -81,6 +90,15 @@ class RequestLease(Generic[Conn]):
         else:
             lease = pool.new_lease(POOL_DEFAULT, None, _getframe(1), writes=will_write)
             self.block = self.lease = lease
+
+    @property
+    def is_on_replica(self) -> bool:
+        return isinstance(self.block, Transaction) and self.block.is_on_replica
+
+    def follow_transaction(self) -> None:
+        """Once `block` has been entered: a read-only transaction may have chosen a replica."""
+        if isinstance(self.block, Transaction):
+            self.lease = self.block.lease
 
     @property
     def _connector(self) -> SqlConnector[Conn]:
@@ -107,7 +125,8 @@ class RequestLease(Generic[Conn]):
         elif self.mode.joined(mode, self.lease.label) != self.mode:
             raise ConfigError(
                 f"the transaction of {self.lease.label} has already begun without these options. "
-                "Give `isolation` and `settings` in the first transaction() call"
+                "Give `isolation`, `settings` and the least `max_lag` in the first transaction() "
+                "call"
             )
 
     async def _end_implicit_transaction(self, conn: Conn) -> None:
@@ -200,6 +219,8 @@ class RequestLeases(ABC):
                 if caller is not None:
                     held.lease.borrowed_by(caller)
                 held.conn = await held.block.__aenter__()
+                if mode is not None and mode.readonly:
+                    held.follow_transaction()
                 if self.has_ended:  # a child task waited for longer than its request lasted
                     held.forbid_join()
                     held.lease.release()

@@ -28,7 +28,9 @@ _STATUS_QUERY = """SELECT
         ELSE pg_catalog.pg_current_wal_insert_lsn() END,
     CASE WHEN standby THEN pg_catalog.pg_last_wal_receive_lsn()
         ELSE pg_catalog.pg_current_wal_flush_lsn() END,
-    CASE WHEN standby THEN pg_catalog.pg_is_wal_replay_paused() END
+    CASE WHEN standby THEN pg_catalog.pg_is_wal_replay_paused() END,
+    pg_catalog.date_part('epoch', CASE WHEN standby THEN pg_catalog.pg_last_xact_replay_timestamp()
+        ELSE pg_catalog.now() END)
 FROM pg_catalog.pg_is_in_recovery() AS standby"""
 
 # A standby can have every commit and still be short of the insert position, for up to 15 seconds:
@@ -58,11 +60,12 @@ class WalStatus(NamedTuple):
     position: int  # inserted on a primary, replayed on a standby
     flushed: int  # on a standby: received
     is_paused: bool
+    clock: float  # the primary's: now, or on a standby at the last commit that it has replayed
 
     @classmethod
     def from_row(cls, row: Sequence[Any]) -> WalStatus:
         server, cluster, database, standby, timeline, snapshot, has_commits, *rest = row
-        position, flushed, paused = rest
+        position, flushed, paused, clock = rest
         return cls(
             server,
             cluster,
@@ -74,6 +77,7 @@ class WalStatus(NamedTuple):
             _offset(position),
             _offset(flushed),
             paused == "t",
+            float(clock or 0),
         )
 
     def continues(self, earlier: WalStatus) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, TypedDict, Unpack, overload
 from aiohttp import web
 
 from asyncpool import ConfigError, Pool
+from asyncpool.base.config import Seconds
 from asyncpool.base.connector import Conn
 from asyncpool.integrations.aiohttp.application import POOL
 from asyncpool.integrations.aiohttp.middleware import LEASES
@@ -31,6 +32,7 @@ class _Options(TypedDict, total=False):
     readonly: bool
     isolation: str | None
     settings: Mapping[str, Any] | None
+    max_lag: Seconds
 
 
 @overload
@@ -46,12 +48,13 @@ async def transaction(
     readonly: bool = False,
     isolation: str | None = None,
     settings: Mapping[str, Any] | None = None,
+    max_lag: Seconds = 0,
 ) -> Any:
     """The request's connection, from now on in a transaction.
 
     It commits before a response with a status below 400 starts, and otherwise rolls back.
     """
-    return await _borrow(request, key, Mode.of(readonly, isolation, settings))
+    return await _borrow(request, key, Mode.of(readonly, isolation, settings, max_lag))
 
 
 def _borrow(

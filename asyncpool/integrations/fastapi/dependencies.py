@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from asyncpool import ConfigError, Pool
+from asyncpool.base.config import Seconds
 from asyncpool.integrations.fastapi.first_request import without_middleware
 from asyncpool.integrations.fastapi.handlers import watch, watcher, yields
 from asyncpool.integrations.fastapi.middleware import REQUEST, AsgiRequest
@@ -40,13 +41,14 @@ def transaction(
     readonly: bool = False,
     isolation: str | None = None,
     settings: Settings = None,
+    max_lag: Seconds = 0,
 ) -> Any:
     """A `Depends` that gives the request's connection, in a transaction.
 
     It commits before a response with a status below 400 starts, and otherwise rolls back.
     `pool` and `settings` may each be a dependency, which gives the value for each request.
     """
-    mode = Mode.of(readonly, isolation, _late_if_dependency(settings))
+    mode = Mode.of(readonly, isolation, _late_if_dependency(settings), max_lag)
     if isinstance(pool, Pool):
         # This borrows nothing. It has bad options refused at import, not at the first request.
         (replace(mode, settings=None) if isinstance(mode.settings, _Late) else mode).transaction(

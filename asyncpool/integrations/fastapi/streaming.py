@@ -14,6 +14,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from asyncpool import ConfigError, Pool, SqlConnector
+from asyncpool.base.config import Seconds
 from asyncpool.base.connector import Conn
 from asyncpool.base.parsing import parse_period
 from asyncpool.integrations.fastapi.middleware import REQUEST, AsgiRequest
@@ -29,8 +30,8 @@ class PooledStream(StreamingResponse):
 
     It has its connection before the headers go out, so an exhausted pool gives 503. It releases
     when the stream ends, the client goes away, or the client stops reading for `send_timeout`.
-    `isolation` and `settings` are as in `Pool.transaction`, and the rest as in `StreamingResponse`.
-    `settings` defaults to those of the request's transaction on `pool`.
+    `isolation`, `settings` and `max_lag` are as in `Pool.transaction`, and the rest as in
+    `StreamingResponse`. `settings` defaults to those of the request's transaction on `pool`.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class PooledStream(StreamingResponse):
         *,
         isolation: str | None = None,
         settings: Mapping[str, Any] | None = None,
+        max_lag: Seconds = 0,
         send_timeout: float | None = SEND_TIMEOUT,
     ) -> None:
         if not callable(generate):
@@ -57,7 +59,7 @@ class PooledStream(StreamingResponse):
         self._send_timeout = parse_period("send_timeout", send_timeout)
         # Read-only, because the success goes out first and no write could be committed before it.
         is_sql = isinstance(pool.connector, SqlConnector) or isolation or settings
-        self._mode = Mode.of(True, isolation, settings) if is_sql else None
+        self._mode = Mode.of(True, isolation, settings, max_lag) if is_sql else None
         self._held: RequestLease[Any] = RequestLease(pool, self._mode)
         self._held.lease.borrowed_by(_getframe(1))
         self._has_borrowed = self._has_started = False
@@ -93,6 +95,9 @@ class PooledStream(StreamingResponse):
     async def _take_over(self, request: AsgiRequest) -> None:
         """Keep the request's connection through its commit: a refusal then would be too late."""
         pool = self._held.pool
+        if (theirs := request.held.get(pool)) is not None and theirs.is_on_replica:
+            await request.commit()  # that replica may lack what has been committed since
+            return
         await request.get(pool, None, None)
         self._held, self._has_borrowed = request.held[pool], True
         await request.commit(keep=pool)
@@ -104,6 +109,7 @@ class PooledStream(StreamingResponse):
         held = self._held
         if not self._has_borrowed:
             held.conn = await held.block.__aenter__()
+            held.follow_transaction()
         async with AsyncExitStack() as borrowed:
             borrowed.push_async_exit(held.block)
             self.body_iterator = chunks = self._generate(held.conn)

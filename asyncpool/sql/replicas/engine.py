@@ -69,15 +69,11 @@ class EngineWithReplicas(Engine):
     async def wait_for_first_connection(self) -> None:
         await super().wait_for_first_connection()
         if self.state.config.open_timeout is not None:
-            await self.wait_for_replicas(_OPEN_WAIT)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_OPEN_WAIT):
+                    while not (self.state.stopping or self.router.is_settled()):
+                        await asyncio.sleep(_OPEN_POLL)
             self.require_open()
-
-    async def wait_for_replicas(self, limit: float) -> None:
-        """Wait until each replica is in use or has been found unfit, or for `limit`."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(limit):
-                while not (self.state.stopping or self.router.is_settled()):
-                    await asyncio.sleep(_OPEN_POLL)
 
     def set_paused(self, paused: bool) -> None:
         super().set_paused(paused)

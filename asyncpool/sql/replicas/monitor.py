@@ -6,6 +6,7 @@ that has gone silent can be told from one whose connections are all busy with sl
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
@@ -71,6 +72,12 @@ class Monitor(ABC):
         return self.status is not None and now < self._late_at
 
     @property
+    def room(self) -> int:
+        """How many more borrowers the pool could serve without a queue."""
+        bag = self.state.bag
+        return self.state.config.max_size - len(bag.lent) - len(bag.waiters)
+
+    @property
     def silent_after(self) -> float:
         return min(max(10 * self._round_trip, _SILENT_AFTER), _SILENT_AFTER_AT_MOST)
 
@@ -107,7 +114,8 @@ class Monitor(ABC):
         if job is not None and not self.state.clock.loop.is_closed():
             job.cancel()
         if conn is not None:
-            self.connector.abort(conn)
+            with contextlib.suppress(RuntimeError):  # its loop has been closed
+                self.connector.abort(conn)
 
     def open_entries(self) -> list[Entry]:
         """The pool's connections that have not been seen to close."""

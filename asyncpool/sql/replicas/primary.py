@@ -18,6 +18,7 @@ class Mark:
     status: WalStatus
     seen_at: float  # its commits had all finished by then
     complete_at: float  # and it holds every commit that finished before then
+    clock_offset: float  # turns a time on the primary's clock into ours, erring on the early side
 
 
 class Primary(Monitor):
@@ -49,7 +50,8 @@ class Primary(Monitor):
         if is_unchanged and self.mark is not None:
             self.mark.complete_at = self.asked_at
         else:
-            self.mark = Mark(status, self.state.clock.now(), self.asked_at)
+            asked_at = self.asked_at
+            self.mark = Mark(status, self.state.clock.now(), asked_at, asked_at - status.clock)
 
     def updated(self) -> None:
         self._changed()
@@ -67,6 +69,6 @@ class Primary(Monitor):
         if not status.is_standby and self.mark and status.server != self.mark.status.server:
             # Writes now go to another server, and the old one may well go on answering.
             self.disconnect()
-            self.mark = Mark(status, self.state.clock.now(), -NEVER)
+            self.mark = Mark(status, self.state.clock.now(), -NEVER, -NEVER)
             self._changed()
             self.ask()

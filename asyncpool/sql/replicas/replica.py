@@ -20,9 +20,10 @@ from asyncpool.sql.replicas.primary import Mark, Primary
 _CATCH_UP = 0.01
 # For how long an answer shows a read with `max_lag` that the server is still up, and a standby.
 _ANSWER_LIFE = 0.15
-# A pool with no free connection counts as full once nothing has finished on it for this long.
-_FULL_AFTER = 0.05
+# A pool with no free connection counts as full once it has lent none for this long.
+_FULL_AFTER = 0.25
 _MOST_MARKS = 256
+_MOST_REFUSALS = 3
 
 
 class ReplicaChanged(ConnectionError):
@@ -48,6 +49,7 @@ class Replica(Monitor):
         self._error = "it has not answered yet"  # why there is no `status`
         self.is_pooled = False  # behind a pooler in transaction mode
         self._former_server = ""
+        self._refusals = 0  # of the pool's connections, in a row
         self._distrust: str | None = None
         # A fault that shows only now and then, with the primary and the server that it is about.
         self._proven_fault: tuple[str, str, str] | None = None
@@ -57,12 +59,12 @@ class Replica(Monitor):
         self._reached: Mark | None = None
         self._ahead: list[Mark] = []  # the marks that it has not reached, oldest first
         self.lag = 0.0
-        # While the primary is down: when it last had all that there is to have.
-        self._caught_up_at = -NEVER
+        # For `max_lag` alone, where no mark shows it: it has the commits from before this time.
+        self._presumed_complete_at = -NEVER
 
         #: The tasks that are using it. Each has the scope that calls it away, and when it came.
         self.visits: dict[object, tuple[asyncio.Timeout, float]] = {}
-        self.chosen_at = self.finished_at = self._full_at = -NEVER
+        self.chosen_at = -NEVER
         self._waiters: list[tuple[float, float, asyncio.Future[bool]]] = []
         self.timer = Timer(self.state.clock, self._wake_waiters)
 
@@ -70,26 +72,26 @@ class Replica(Monitor):
 
     def is_fresh(self, began: float, max_lag: float) -> bool:
         """Whether a read that began then may run here now."""
+        if max_lag:
+            is_recent = self._answered_at > began - _ANSWER_LIFE
+            return is_recent and self.is_usable and self._is_complete_at(began - max_lag)
         reached = self._reached
-        complete_at = -NEVER if reached is None else reached.complete_at
-        if not max_lag:
-            return complete_at > began and self._checked_at > began and self.is_usable
-        return (
-            max(complete_at, self._caught_up_at) > began - max_lag
-            and self._answered_at > began - _ANSWER_LIFE
-            and self.is_usable
-        )
+        is_complete = reached is not None and reached.complete_at > began
+        return is_complete and self._checked_at > began and self.is_usable
+
+    def _is_complete_at(self, moment: float) -> bool:
+        if self._reached is not None and self._reached.complete_at >= moment:
+            return True
+        return self._presumed_complete_at >= moment
 
     def is_worth_trying(self, now: float, max_lag: float) -> bool:
         """Whether it is fresh enough, or is likely to be found so within a round trip."""
-        if not self.is_usable or (self._full_at > self.finished_at and not self._has_room()):
-            return False
-        if not self.is_answering(now):
+        if not (self.is_usable and self.is_answering(now)):
             return False
         is_outdated = now > self._answered_at + _ANSWER_LIFE
-        if not self._primary.is_answering(now):
-            return max_lag > 0 and (is_outdated or self.is_fresh(now, max_lag))
-        return is_outdated or self.lag <= max_lag + _CATCH_UP
+        if max_lag and (is_outdated or self._is_complete_at(now - max_lag)):
+            return True
+        return (is_outdated or self.lag <= _CATCH_UP) and self._primary.is_answering(now)
 
     def wait_until_fresh(self, began: float, max_lag: float) -> asyncio.Future[bool]:
         """Gives False as soon as the read would do better elsewhere."""
@@ -128,18 +130,19 @@ class Replica(Monitor):
             if self._ahead and not self.is_asking:
                 self.ask()
 
-    def _has_room(self) -> bool:
-        return len(self.state.bag.lent) < self.state.config.max_size
+    def is_full(self, now: float) -> bool:
+        """Whether slow statements or long transactions have all of its connections."""
+        lent = self.state.bag.lent
+        if len(lent) < self.state.config.max_size:
+            return False
+        return now > next(reversed(lent.values())).since + _FULL_AFTER
 
-    def review_queue(self, now: float) -> None:
-        """Send elsewhere what waits for a connection behind slow statements or transactions."""
-        if self._has_room() or now < self.finished_at + _FULL_AFTER:
-            return
+    def call_queue_away(self, most: int) -> None:
+        """Have some of those that wait for a connection start again elsewhere."""
         served_at = {lease.task: lease.since for lease in self.state.bag.lent.values()}
-        for task, (_, began) in list(self.visits.items()):
-            if served_at.get(task, -NEVER) < began < now - _FULL_AFTER:
-                self._full_at = now
-                self.visits.pop(task)[0].reschedule(-NEVER)
+        queued = [task for task, (_, at) in self.visits.items() if served_at.get(task, -NEVER) < at]
+        for task in queued[:most]:
+            self.visits.pop(task)[0].reschedule(-NEVER)
 
     def call_away(self) -> None:
         """Have all that is under way here start again elsewhere."""
@@ -152,7 +155,14 @@ class Replica(Monitor):
         known = self._known
         status = await super().check(conn)
         if known is None or status.continues(known):
+            self._refusals = 0
             return status
+        self._refusals += 1
+        if self._refusals > _MOST_REFUSALS and not any(
+            entry.conn is not conn for entry in self.open_entries()
+        ):
+            self.disconnect()  # the address has moved for good, and the monitor must follow
+            self.ask()
         if self.status is None and conn not in self._servers:
             self.call_away()  # none of those who wait for a connection may have this new one
         else:
@@ -189,9 +199,9 @@ class Replica(Monitor):
         self.lag = max(self._checked_at - self._ahead[0].seen_at, 0) if self._ahead else 0.0
         if self._primary.is_down and self._has_all_known_commits(status):
             if status.position >= status.flushed:
-                self._caught_up_at = self._checked_at
+                self._presumed_complete_at = self._checked_at
             elif before is not None and status.has_replayed_all(before):
-                self._caught_up_at = checked_at
+                self._presumed_complete_at = checked_at
 
     def _has_all_known_commits(self, status: WalStatus) -> bool:
         """A primary that is down adds none, so a replica with these grows no staler."""
@@ -233,7 +243,7 @@ class Replica(Monitor):
         """A standby that restarts may replay from an earlier point."""
         if self._reached is not None:
             self._ahead.insert(0, self._reached)
-        self.status, self._reached, self._caught_up_at = None, None, -NEVER
+        self.status, self._reached, self._presumed_complete_at = None, None, -NEVER
         self.is_usable = self._is_vouched_for = False
 
     # What the primary says
@@ -244,12 +254,13 @@ class Replica(Monitor):
         if mark is not None and mark is not newest:
             if newest is not None and mark.status.server != newest.status.server:
                 ahead.clear()
-                self._reached, self._is_vouched_for = None, False
+                self._reached, self._presumed_complete_at = None, -NEVER
+                self._is_vouched_for = False
             ahead.append(mark)
             if len(ahead) > _MOST_MARKS:
                 del ahead[1:-1:2]  # which can only make it seem staler than it is
         if primary.status is not None and mark is not None:
-            self._caught_up_at = -NEVER
+            self._presumed_complete_at = -NEVER
             if self.status is not None and mark.complete_at >= self._answered_at:
                 self._is_vouched_for = True
                 if self.status.position > primary.status.position:
@@ -293,6 +304,8 @@ class Replica(Monitor):
                 self._reached = ahead[index]
                 del ahead[: index + 1]
                 break
+        if self._reached is None and ahead and status.clock:  # it was behind from the start
+            self._presumed_complete_at = status.clock + ahead[-1].clock_offset
 
     def is_settled(self) -> bool:
         """Whether it is ready for reads, or has shown why it is not."""
@@ -310,6 +323,9 @@ class Replica(Monitor):
             return "untrusted", "the primary has not answered yet", None
         if self._distrust is not None:
             return "untrusted", self._distrust, None
+        lag = self.lag
+        if self._reached is None and self._presumed_complete_at > -NEVER:
+            lag = max(lag, self._checked_at - self._presumed_complete_at)
         if not self.is_usable and (error := self.state.connect_error) is not None:
-            return "unreachable", describe(error), self.lag
-        return "ready", "replay is paused" if status.is_paused else "", self.lag
+            return "unreachable", describe(error), lag
+        return "ready", "replay is paused" if status.is_paused else "", lag

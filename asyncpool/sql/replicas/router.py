@@ -96,7 +96,6 @@ class Router:
                         began, max_lag
                     ):
                         result = await run_on(replica, work)
-                        replica.finished_at = self._state.clock.now()
                         break
             except Exception as error:
                 if replica is None:
@@ -120,10 +119,12 @@ class Router:
         """The least loaded, and among equals the one that was chosen the longest ago."""
         if self._state.bag.paused or self._state.stopping:
             return None
-        best, least = None, (NEVER, NEVER)
+        best, least, primary = None, (NEVER, NEVER), self.primary
         for replica in self.replicas:
             load = len(replica.visits) + len(replica.state.bag.lent), replica.chosen_at
-            if load < least and replica not in tried and replica.is_worth_trying(now, max_lag):
+            if load >= least or replica in tried or not replica.is_worth_trying(now, max_lag):
+                continue
+            if not (replica.is_full(now) and primary.room > 0 and not primary.is_down):
                 best, least = replica, load
         return best
 
@@ -159,7 +160,9 @@ class Router:
         for replica in self.replicas:
             if not replica.is_asking and now >= replica.asked_at + _BUSY_PERIOD / 2:
                 replica.ask()
-            replica.review_queue(now)
+            if replica.visits and replica.is_full(now):
+                others = [each.room for each in self.replicas if each.is_worth_trying(now, 0)]
+                replica.call_queue_away(max(0, *others, 0 if primary.is_down else primary.room))
 
     def start(self) -> None:
         """Start asking, once the pools have started."""

@@ -1,0 +1,1 @@
+"""Replicas, on a real primary with two standbys."""
