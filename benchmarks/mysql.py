@@ -28,6 +28,11 @@ def open_theirs(url, autocommit):
     return asyncmy.create_pool(user=parts.username, autocommit=autocommit, **address, **size)
 
 
+async def borrow(pool):
+    async with pool.acquire():
+        pass
+
+
 async def read(pool):
     async with pool.acquire() as conn, conn.cursor() as cursor:
         await cursor.execute(POINT, (ID,))
@@ -67,6 +72,16 @@ READER = {
 }
 
 SCENARIOS = [
+    Scenario(
+        "acquire",
+        with_tasks("MySQL acquire and release, with no query and so no reset", 1),
+        {
+            ASYNCPOOL: using(open_ours, borrow, autocommit=True),
+            ASYNCMY: using(open_theirs, borrow, autocommit=True),
+        },
+        closed_loop(1),
+        databases.mariadb,
+    ),
     compare("autocommit-100", "point query in autocommit", 100, AUTOCOMMIT, headline=ASYNCMY),
     compare(
         "autocommit-2ms",
