@@ -85,10 +85,11 @@ class Connector(ABC, Generic[Conn]):
     async def set_baseline(self, conn: Conn) -> None:
         """Note the state of a new connection, after `init`, as what `reset` returns to."""
 
-    def try_reset(self, conn: Conn, whole_session: bool) -> bool:
+    def try_reset(self, conn: Conn, whole_session: bool) -> bool | asyncio.Future[None]:
         """Make a returned connection fit to lend without waiting, and say whether that worked.
 
-        If it did not, `rollback` is awaited, and then `reset` if `whole_session` is true.
+        If it did not, `rollback` is awaited, and then `reset` if `whole_session` is true. A
+        connector that has begun the work returns a future instead, which the pool may cancel.
         """
         kind = type(self)
         return kind.rollback is Connector.rollback and (

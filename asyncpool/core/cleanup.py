@@ -52,19 +52,20 @@ class Cleaner:
         self._is_flush_due = False
         self._opener: asyncio.Task[Any] | None = None  # until it finishes
 
-    def reset_at_once(self, entry: Entry, now: float) -> bool:
-        """Have the connector clean a used connection without waiting, if it can."""
+    def reset_at_once(self, entry: Entry, now: float) -> bool | asyncio.Future[None]:
+        """Have the connector clean a used connection without waiting, or begin to, if it can."""
         state = self._state
         if entry.close_reason is not None:
             # It is about to be closed, but closing could cut short a cancel that is under way.
             return entry.close_reason in (CloseReason.BROKEN, CloseReason.INTERRUPTED)
         mode = state.config.reset
         try:
-            if callable(mode) or not state.connector.try_reset(entry.conn, mode == "session"):
-                return False
+            reset = not callable(mode) and state.connector.try_reset(entry.conn, mode == "session")
         except Exception as error:
             state.events.warn("try_reset", "the connector's try_reset raised", error=error)
             return False
+        if reset is not True and (not reset or isinstance(reset, asyncio.Future)):
+            return reset or False
         if self._opener is None or state.counters.loop_stalls:
             self.needs_flush = self._can_defer
         state.counters.quick_resets += 1
@@ -111,13 +112,25 @@ class Cleaner:
         except Exception as error:
             state.events.warn("flush", "the connector's flush raised", error=error)
 
-    def start(self, entry: Entry, lease: Lease[Any], now: float, *, audit: bool) -> Cleanup:
-        """Roll back and reset in the background. `audit` first asks if that loses work."""
+    def start(
+        self,
+        entry: Entry,
+        lease: Lease[Any],
+        now: float,
+        begun: asyncio.Future[None] | None,
+        *,
+        audit: bool,
+    ) -> Cleanup:
+        """Roll back and reset in the background, or wait for a reset that has `begun`.
+
+        `audit` first asks if the rollback loses work.
+        """
         state = self._state
         cleanup = Cleanup(entry, audit=audit)
         state.bag.reserve(entry, state.bag.resetting, now)
         state.bag.remember(entry)
-        work, done = self._clean(cleanup, lease), functools.partial(self._cleaned, cleanup, lease)
+        work = begun or self._clean(cleanup, lease)
+        done = functools.partial(self._cleaned, cleanup, lease)
         state.start_job(entry, "reset", work, state.config.cleanup_timeout, done, cleanup.finish)
         return cleanup
 
@@ -140,7 +153,6 @@ class Cleaner:
                     raise RuntimeError("the reset hook left a transaction open")
             elif mode == "session":
                 await connector.reset(conn)
-            state.counters.awaited_resets += 1
 
     def _cleaned(
         self, cleanup: Cleanup, lease: Lease[Any], entry: Entry, error: BaseException | None
@@ -148,6 +160,7 @@ class Cleaner:
         state = self._state
         now = state.clock.now()
         if error is None:
+            state.counters.awaited_resets += entry.close_reason is None
             state.mark_alive(entry, now)
         else:
             if entry.close_reason is None:

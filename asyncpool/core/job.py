@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextvars import Context
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncpool.base.clock import Clock
 
@@ -15,16 +15,19 @@ _SLICES = 4
 # Work may swallow its cancellation and get stuck again, or get stuck in its own clean-up.
 _CANCEL_AGAIN_AFTER = 1.0
 
+Work: TypeAlias = "Coroutine[Any, Any, object] | asyncio.Future[Any]"
+
 
 class Job:
     """Runs `work`, then calls `done` exactly once, with None or with what went wrong.
 
     At the deadline it reports at once, so work that ignores cancellation holds nothing up.
+    Work that is a future is under way already, and needs no task.
     """
 
     __slots__ = (
         *("_clock", "_what", "_limit", "_done", "_if_cancelled"),
-        *("_task", "_timer", "_slices_left"),
+        *("_work", "_tasks", "_timer", "_slices_left"),
     )
 
     def __init__(
@@ -32,7 +35,7 @@ class Job:
         clock: Clock,
         tasks: set[asyncio.Task[Any]],
         what: str,
-        work: Coroutine[Any, Any, object],
+        work: Work,
         limit: float | None,
         done: Callable[[BaseException | None], None],
         if_cancelled: Callable[[], None] | None,
@@ -44,12 +47,13 @@ class Job:
         self._done: Callable[[BaseException | None], None] | None = done
         self._timer: asyncio.TimerHandle | None = None
         self._slices_left = _SLICES
-        # Not create_task: an eager factory would start the work in the middle of bookkeeping.
         context = Context()
-        self._task = asyncio.Task(work, loop=clock.loop, name=f"asyncpool {what}", context=context)
-        tasks.add(self._task)
-        self._task.add_done_callback(tasks.discard, context=context)
-        self._task.add_done_callback(self._finished, context=context)
+        if not isinstance(work, asyncio.Future):
+            # Not create_task: an eager factory would start the work in the middle of bookkeeping.
+            work = asyncio.Task(work, loop=clock.loop, name=f"asyncpool {what}", context=context)
+            tasks.add(work)
+        self._work, self._tasks = work, tasks
+        work.add_done_callback(self._finished, context=context)
         self._next_slice()
 
     def cancel(self) -> None:
@@ -62,11 +66,11 @@ class Job:
         self._done = None
         if self._timer is not None:
             self._timer.cancel()
-        if self._task.cancel():
+        if self._work.cancel():
             self._timer = self._clock.call_later(_CANCEL_AGAIN_AFTER, self._stop)
 
     def _next_slice(self) -> None:
-        if self._limit is None or self._task.done():
+        if self._limit is None or self._work.done():
             return
         if self._slices_left:
             self._slices_left -= 1
@@ -74,11 +78,12 @@ class Job:
         else:
             self._report(TimeoutError(f"{self._what} took longer than {self._limit:g}s"))
 
-    def _finished(self, task: asyncio.Task[object]) -> None:
-        if not task.cancelled():
-            self._report(task.exception())
-        elif task.cancelling():  # from outside, by a program that cancels all its tasks
-            self._report(asyncio.CancelledError())
+    def _finished(self, work: asyncio.Future[Any]) -> None:
+        self._tasks.discard(work)
+        if not work.cancelled():
+            self._report(work.exception())
+        elif isinstance(work, asyncio.Task) and work.cancelling():
+            self._report(asyncio.CancelledError())  # by a program that cancels all its tasks
         else:
             self._report(RuntimeError(f"{self._what} raised CancelledError"))
 

@@ -123,8 +123,11 @@ class Lender:
             if entry.uses >= (state.config.max_uses or entry.uses + 1):
                 self.evict(entry, CloseReason.MAX_USES)
         cleanup = None
-        if lease.used and (audit or lease.in_flight or not cleaner.reset_at_once(entry, now)):
-            cleanup = cleaner.start(entry, lease, now, audit=audit)
+        reset = not lease.used or (
+            not (audit or lease.in_flight) and cleaner.reset_at_once(entry, now)
+        )
+        if reset is not True:
+            cleanup = cleaner.start(entry, lease, now, reset or None, audit=audit)
         elif self._has_release_work or entry.close_reason:
             self._lifecycle.make_available(entry, now)
         elif not bag.give_back(entry, now):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,7 +15,7 @@ from asyncpool.base.stats import Counters, PoolStats
 from asyncpool.core.bag.bag import Bag
 from asyncpool.core.bag.entry import Entry
 from asyncpool.core.bag.handoff import Handoff
-from asyncpool.core.job import Job
+from asyncpool.core.job import Job, Work
 
 if TYPE_CHECKING:
     from asyncpool.core.lease import Lease
@@ -112,7 +112,7 @@ class State:
         self,
         entry: Entry,
         what: str,
-        work: Coroutine[Any, Any, object],
+        work: Work,
         limit: float | None,
         done: Callable[[Entry, BaseException | None], None],
         if_cancelled: Callable[[], None] | None = None,

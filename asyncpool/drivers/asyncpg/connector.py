@@ -143,8 +143,17 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
     def in_transaction(self, conn: Connection) -> bool:
         return private.may_be_in_transaction(conn)
 
-    def try_reset(self, conn: Connection, whole_session: bool) -> bool:
-        return conn.session.try_reset(whole_session)
+    def try_reset(self, conn: Connection, whole_session: bool) -> bool | asyncio.Future[None]:
+        reset = conn.session.try_reset(whole_session)
+        if reset is not True and whole_session and self.config.pipelining:
+            self._log_why_awaited(conn.session)
+        return reset
+
+    def _log_why_awaited(self, session: Session) -> None:
+        why = session.awaited_because
+        if why and why not in self._logged_reasons and session.pooler != "transaction":
+            self._logged_reasons.add(why)
+            _logger.warning("%s: each reset takes a round trip, as %s", self.config.name, why)
 
     def flush(self, conn: Connection) -> None:
         conn.session.pipeline.flush()
@@ -172,11 +181,6 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
         await session.restore_codecs()
         await super().reset(conn)
         session.needs_awaited_reset = False
-        why = session.awaited_because
-        if why and self.config.pipelining and why not in self._logged_reasons:
-            self._logged_reasons.add(why)
-            if session.pooler != "transaction":
-                _logger.warning("%s: each reset takes a round trip, as %s", self.config.name, why)
 
     async def _reset_to_baseline(self, conn: Connection) -> None:
         await conn.session.reset()

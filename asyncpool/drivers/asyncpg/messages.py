@@ -138,6 +138,8 @@ def are_reports(data: bytes) -> bool:
 def fatal_error(data: bytes) -> dict[str, str] | None:
     """The fields of the error that `data` ends with, if that error ends the session."""
     match = _find_fatal_error(data)
-    if match is None:
-        return None
-    return {field[:1]: field[1:] for field in match[1].decode(errors="replace").split("\0")}
+    return None if match is None else error_fields(match[1])
+
+
+def error_fields(body: bytes) -> dict[str, str]:
+    return {field[:1]: field[1:] for field in body.decode(errors="replace").split("\0")}

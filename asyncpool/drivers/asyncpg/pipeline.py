@@ -88,6 +88,7 @@ class Pipeline(asyncio.BufferedProtocol):
         # The prefix in flight.
         self._owed = 0  # CommandCompletes still to come
         self.is_holding = False  # it went alone, and its ReadyForQuery is still to come
+        self._awaited: asyncio.Future[None] | None = None  # done when that has come
         self._sent_reset: Sequence[bytes] = ()
         self._sent_opening: Sequence[bytes] = ()
         self._behind: list[bytes] = []  # all that asyncpg has written since
@@ -216,6 +217,12 @@ class Pipeline(asyncio.BufferedProtocol):
             self.is_holding, self._needs_sync = True, False
             self._send_prefix(SYNC)
 
+    def send_reset(self) -> asyncio.Future[None]:
+        """`flush`. The future is done once the reset has worked, or the connection is lost."""
+        self._awaited = asyncio.get_running_loop().create_future()
+        self.flush()
+        return self._awaited
+
     def stop_timer(self) -> None:
         self._timer.cancel()
 
@@ -270,11 +277,14 @@ class Pipeline(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         data = self._buffer[:nbytes].tobytes()
         self.reads += 1
-        if self._owed and not (self.is_holding or self._partial):
+        if self._owed and not self._partial:
             usual = self._usual_replies.get(self._owed)
             if usual is not None and data.startswith(usual):
                 data, self._owed = data[len(usual) :], 0
-                self._behind, self._failures = [], 0
+                if not self.is_holding:
+                    self._behind, self._failures = [], 0
+                elif data == _IDLE:
+                    return self._send_held()
         is_waiting = self._due or self.opening or self._needs_sync
         if self._owed or self.is_holding or is_waiting or self._partial:
             data = self._strip_prefix(data)
@@ -306,6 +316,11 @@ class Pipeline(asyncio.BufferedProtocol):
         self.stop_timer()
         self._protocol.connection_lost(exc)
         self._protocol.resume_writing()  # or a COPY or a batch would wait for ever to write
+        if self._awaited is not None and not self._awaited.done():
+            error: Exception = asyncpg.ConnectionDoesNotExistError("connection was closed")
+            if messages.is_one_error(self._tail):
+                error = asyncpg.PostgresError.new(messages.error_fields(self._tail[5:-2]))
+            self._awaited.set_exception(error)
         self._session.on_connection_lost()
 
     def _send_prefix(self, follows: bytes, first: bytes = b"") -> None:
@@ -318,7 +333,7 @@ class Pipeline(asyncio.BufferedProtocol):
         if self._partial:
             data, self._partial = self._partial + data, b""
         at, for_asyncpg = 0, b""
-        owed, is_usual = self._owed, not (self.is_holding or self._failures)
+        owed, is_usual = self._owed, not self._failures
         # While a prefix is waiting to go, frames are counted so that its reply starts on one.
         while self._owed or self.has_prefix:
             end = at + 1 + int.from_bytes(data[at + 1 : at + 5])
@@ -348,6 +363,8 @@ class Pipeline(asyncio.BufferedProtocol):
         self.is_unreported = bool(self._due)
         for data in held:
             self.write(data)
+        if self._awaited is not None and not self._awaited.done():
+            self._awaited.set_result(None)
 
     def _unless_cancelled(self, requests: list[bytes]) -> list[bytes]:
         # A cancelled request that has not run never should. asyncpg only awaits a ReadyForQuery.

@@ -250,8 +250,8 @@ class Session(PostgresSession):
             except asyncpg.InterfaceWarning:  # a filter must not stop the release
                 logging.getLogger("asyncpool").warning(message)
 
-    def try_reset(self, whole_session: bool) -> bool:
-        """Have the reset go ahead of the next message, if that is all that it takes."""
+    def try_reset(self, whole_session: bool) -> bool | asyncio.Future[None]:
+        """Have the reset go ahead of the next message, or alone, if that is all that it takes."""
         conn, pipeline, plans = self.conn, self.pipeline, self.plans
         self.listening_handle = None
         if not private.is_as_lent(conn, self._baseline_listeners):
@@ -266,7 +266,7 @@ class Session(PostgresSession):
             if plans is not None:
                 plans.end_lease()
             return True
-        if plans is None or self.awaited_because or self.needs_awaited_reset or self.codecs:
+        if plans is None or not self.has_prepared_reset or self.needs_awaited_reset or self.codecs:
             return False
         if plans.checks_left <= 0:
             return False  # it is to be replaced
@@ -274,7 +274,7 @@ class Session(PostgresSession):
         if self.server.get_text_codec() is not self.encoding:
             return False
         self._defer_reset(plans)
-        return True
+        return pipeline.send_reset() if self.awaited_because else True
 
     def _defer_reset(self, plans: Plans) -> None:
         pipeline, scope = self.pipeline, plans.scope

@@ -9,6 +9,7 @@ import pytest
 
 import asyncpool
 from tests.rig import PgBouncer, Postgres, eventually
+from tests.rig.waiting import block_until
 
 SCHEMA = """
 create table seen (tenant text default current_setting('app.tenant', true), n int);
@@ -19,6 +20,7 @@ create function dirty(sabotage bool) returns void language plpgsql as $$ begin
 end $$;
 """
 TENANT = "select current_setting('app.tenant', true)"
+BY_PID = "select 1 from pg_stat_activity where pid = %s"
 INSERT = "insert into seen (n) values ($1)"
 
 
@@ -226,6 +228,29 @@ async def test_anything_doubtful_takes_the_awaited_reset(postgres, postgres_url,
                 await conn.execute(sql)
             assert await pool.fetchval("select upper($1)", "aé€") in ("Aé€", "AÉ€")
             assert (pool.stats().awaited_resets, pool.stats().connects) == (done, 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "logged"), [("silence", "reset took longer"), ("kill", "administrator command")]
+)
+async def test_a_connection_is_not_lent_if_its_awaited_reset_fails(
+    postgres, postgres_url, relay, caplog, fault, logged
+):
+    link = relay(postgres_url)
+    url = link.url if fault == "silence" else postgres_url
+    async with pool_of_one(url, pipelining=False) as pool:
+        async with pool.acquire() as conn:
+            pid = await conn.fetchval("select pg_backend_pid()")
+            if fault == "silence":
+                pool.reconfigure(validation_timeout=0.1)
+                link.black_hole_existing()
+            else:  # the loop is blocked, and has not heard of this by the release
+                postgres.sql("select pg_terminate_backend(%s)", [pid])
+                block_until(lambda: not postgres.sql(BY_PID, [pid]), "the session to end")
+        assert await pool.fetchval("select pg_backend_pid()") != pid
+        assert (pool.stats().awaited_resets, pool.stats().connects) == (0, 2)
+    assert "could not be reset" in caplog.text
+    assert logged in caplog.text
 
 
 @pytest.mark.parametrize("why", ["pooler", "init", "pipelining"])
