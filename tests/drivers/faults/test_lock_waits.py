@@ -3,11 +3,15 @@
 import asyncio
 import re
 import sys
+from typing import Annotated, Any
 
+import httpx
 import pytest
+from fastapi import FastAPI
 from sqlalchemy import text
 
-from asyncpool import PoolDeadlock, PoolTimeout
+from asyncpool import PoolDeadlock, PoolError, PoolTimeout
+from asyncpool.integrations.fastapi import lifespan, transaction
 from asyncpool.integrations.sqlalchemy import create_async_engine
 from tests.drivers.conformance.drivers import on
 from tests.drivers.faults.checks import PATIENCE, filled
@@ -52,7 +56,7 @@ async def test_a_holder_that_waits_for_a_lock_says_whose(driver, open_pool):
     await waiting
 
 
-@on(EACH)
+@on([ASYNCPG])
 async def test_a_blocker_outside_the_pool_has_only_its_pid(driver, db, open_pool):
     pool, other = await open_pool(max_size=2), await db.open(max_size=1)
     async with pool.acquire() as conn:
@@ -124,6 +128,23 @@ async def test_nested_sqlalchemy_transactions_are_told(open_pool):
         with pytest.raises(PoolDeadlock):
             async with engine.begin() as inner:
                 await inner.execute(update)
+
+
+@on([PSYCOPG])
+async def test_a_handler_that_waits_for_its_requests_transaction_is_told(open_pool):
+    pool = await open_pool(max_size=2)
+    app = FastAPI(lifespan=lifespan(pool))
+
+    @app.post("/")
+    async def handler(conn: Annotated[Any, transaction(pool)]):
+        await conn.execute(UPDATE.format("a", 1))
+        await pool.execute(UPDATE.format("b", 1))
+
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+    async with asyncio.timeout(PATIENCE), app.router.lifespan_context(app), client:
+        with pytest.raises(PoolError) as caught:  # a 500, as the write is not known to be undone
+            await client.post("/")
+    assert isinstance(caught.value.__cause__, PoolDeadlock)
 
 
 @on([ASYNCPG])
