@@ -62,7 +62,12 @@ class ProbedConnector(FakeConnector):
             if conn.closed:
                 raise ConnectionResetError
 
-        conn.round_trip = round_trip
+        async def query(seconds=0, run=conn.query):
+            await run(seconds)
+            if conn.closed:  # it was cut while the server was at work
+                raise ConnectionResetError
+
+        conn.round_trip, conn.query = round_trip, query
         return conn
 
     def silence(self, *, new_ones_too=False):
@@ -100,7 +105,7 @@ async def test_each_call_fails_just_within_the_timeout(timeout, new_ones_too, sp
 @virtual
 async def test_a_blocked_loop_uses_up_none_of_the_timeout():
     pool, connector = await full_pool(ProbedConnector(), max_size=1)
-    connector.steps["connect"] = takes(200)
+    connector.once["connect"] = takes(200)
     pool.reconfigure(connect_timeout=1000)
     call = spawn(use(pool, 250))
     await asyncio.sleep(3)
