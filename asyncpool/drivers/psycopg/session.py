@@ -307,6 +307,7 @@ class Session(PostgresSession):
             or statements.has_strays
             or private.has_statements_to_drop(self.conn)
             or not prefix.can_defer_reset()
+            or self.waiter.has_unread_input()
         ):
             return False
         self.reset.discards |= statements.reset()

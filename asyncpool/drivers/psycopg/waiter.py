@@ -26,6 +26,7 @@ from psycopg.pq.abc import PGconn, PGresult
 from asyncpool.drivers.psycopg import private
 from asyncpool.drivers.psycopg.cancel import request_cancel
 from asyncpool.drivers.psycopg.private import READ, WRITE, generators
+from asyncpool.drivers.sockets import has_input
 
 Result = TypeVar("Result")
 
@@ -40,6 +41,8 @@ FAILED = int(pq.ExecStatus.FATAL_ERROR)
 # A cancel request that overtakes its statement has no effect, so it is sent again after this.
 _CANCEL_AGAIN_AFTER = 0.1
 _REGISTER_AGAIN_AFTER = 0.1
+# For this long after an answer, the socket is not asked whether the session has ended since.
+_TRUST = 0.001
 # How much a pipeline or a COPY that never has to wait may do before other tasks get to run.
 _STEPS_AT_ONCE = 128
 
@@ -60,6 +63,7 @@ class Waiter:
         self._registered_for = 0
         self._timer: asyncio.TimerHandle | None = None
         self._steps = 0
+        self._answered_at = 0.0
         self.wakeups = 0  # how often the socket has been ready
         self._is_shared = False  # a borrower may be watching the socket too
         self._is_in_psycopg = False
@@ -93,6 +97,10 @@ class Waiter:
         if self._pgconn.transaction_status != BROKEN:
             self._pgconn.is_busy()  # which parses what has been read
         return self._fatal_error
+
+    def has_unread_input(self) -> bool:
+        """Whether the server has spoken unasked, as it does when it ends the session."""
+        return time.monotonic() - self._answered_at > _TRUST and has_input(self.fileno)
 
     def raise_if_closed(self) -> None:
         if self.fatal_error() or self._pgconn.transaction_status == BROKEN:
@@ -180,6 +188,7 @@ class Waiter:
 
     def _on_ready(self, ready: int | None) -> None:
         if self._exchange is None or self._exchange[2].done():
+            self._answered_at = 0.0
             self._unregister()
             return
         gen, context, reply = self._exchange
@@ -191,6 +200,7 @@ class Waiter:
             return
         except StopIteration as done:
             reply.set_result(done.value)
+            self._answered_at = time.monotonic()
         except BaseException as error:
             reply.set_exception(error)
         self._unregister_if_unsafe()

@@ -445,6 +445,17 @@ async def test_a_cancelled_statement_is_not_sent_again(open_pool, no_timer):
     assert await ids(pool) == []
 
 
+async def test_a_session_that_ended_during_a_lease_is_not_lent_again(postgres, url, open_pool):
+    pool = await open_pool()
+    async with pool.acquire() as conn:
+        await conn.execute("select")
+        waiting = asyncio.create_task(pool.fetchval(TENANT))
+        await asyncio.sleep(0.002)
+        postgres.terminate_backends(url)
+        block_until(lambda: not postgres.backends(url), "the session to end")
+    assert await waiting == "base"
+
+
 async def test_the_servers_reason_for_ending_a_session_is_raised(
     postgres, url, open_pool, no_timer
 ):
