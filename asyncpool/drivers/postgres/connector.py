@@ -264,11 +264,12 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
         self, conn: Conn, timeout: float
     ) -> Callable[[Conn], Awaitable[object]]:
         session = self._session(conn)
-        [(identity, *_)] = await session.fetch(locks.prepare_query(timeout))
+        await session.run(locks.prepare_query(timeout))
 
         async def end_session(other: Conn) -> None:
-            if not session.pooler:  # which may have given it to another client
-                await self._session(other).fetch(locks.terminate_query(identity))
+            if session.identity and not session.pooler:  # which may have given it to another client
+                query = stalls.signal_query(session.identity, "pg_terminate_backend")
+                await self._session(other).run(query)
 
         return end_session
 

@@ -2,14 +2,11 @@
 
 import math
 
-from asyncpool.drivers.postgres.quoting import literal
-
-_IDENTITY = "pg_catalog.concat(pid, ' ', pg_catalog.date_part('epoch', backend_start)::numeric)"
 _PROBE_INTERVAL, _PROBES = 5, 3
 
 
 def prepare_query(client_timeout: float) -> str:
-    """Gives the session's identity, and has the server notice a client that has vanished.
+    """Has the server notice a client that has vanished.
 
     By default that takes two hours. The client's kernel answers these probes, so a blocked event
     loop keeps its locks, and they begin only when the client would itself have given up.
@@ -21,19 +18,7 @@ def prepare_query(client_timeout: float) -> str:
         "tcp_keepalives_count": _PROBES,
         "tcp_user_timeout": 1000 * (idle + _PROBE_INTERVAL * _PROBES),
     }
-    calls = (f"pg_catalog.set_config('{name}', '{v}', false)" for name, v in settings.items())
-    return (
-        f"SELECT {_IDENTITY}, {', '.join(calls)} "
-        "FROM pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid())"
-    )
-
-
-def terminate_query(identity: str) -> str:
-    """Ends that session if it still exists. Its process id alone may be another's by now."""
-    return (
-        "SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.pg_stat_get_activity(NULL) "
-        f"WHERE backend_start IS NOT NULL AND {_IDENTITY} = {literal(identity)}"
-    )
+    return "; ".join(f"SET {name} = {value}" for name, value in settings.items())
 
 
 def try_lock_query(key: int) -> str:

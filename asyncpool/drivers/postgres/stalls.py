@@ -121,13 +121,17 @@ class PostgresProbe(SocketProbe[Conn]):
     async def _signal(self, other: Conn, conn: Conn, function: str, condition: str) -> bool:
         identity = self._identity(conn)
         assert identity is not None
-        rows = await self._session(other).fetch(
-            f"{_AS_LOGIN_ROLE}SELECT pg_catalog.{function}(pid) "
-            f"FROM pg_catalog.pg_stat_get_activity({identity.pid}) "
-            f"WHERE {_epoch('backend_start')} <= {identity.seen_at} AND {condition} "
-            f"AND {_epoch('pg_catalog.pg_postmaster_start_time()')} = {identity.server_start}"
-        )
-        return bool(rows)
+        return bool(await self._session(other).fetch(signal_query(identity, function, condition)))
+
+
+def signal_query(identity: Identity, function: str, condition: str = "true") -> str:
+    """Calls `function` on that session if it still exists. Its pid may be another's by now."""
+    return (
+        f"{_AS_LOGIN_ROLE}SELECT pg_catalog.{function}(pid) "
+        f"FROM pg_catalog.pg_stat_get_activity({identity.pid}) "
+        f"WHERE {_epoch('backend_start')} <= {identity.seen_at} AND {condition} "
+        f"AND {_epoch('pg_catalog.pg_postmaster_start_time()')} = {identity.server_start}"
+    )
 
 
 def _activity_query(pids: str) -> str:
