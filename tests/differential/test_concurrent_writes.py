@@ -24,6 +24,8 @@ SCHEMA = """
     create table child (parent references parent on delete restrict);
     create table late_parent (id integer primary key);
     create table late_child (parent references late_parent deferrable initially deferred);
+    create table late_tree (id integer primary key, up references late_tree
+        deferrable initially deferred);
     create table checked (n check (noted(n) < 90));
     create table log (n);
     create virtual table words using fts5(w);
@@ -75,6 +77,9 @@ ODD = [
     ["insert into plain (id, n) values (null, :a), ('text', :b)"],
     ["insert into log values (:a), (json(iif(:b % 2, '{', '1')))"],
     ["insert into late_child values (:a % 4)", *LATE_PARENT],
+    ["insert into late_child values (:a % 6)", "insert into late_parent values (:a % 6)"],
+    ["delete from late_parent where id = :a % 6", "delete from late_child where parent = :a % 6"],
+    ["insert into late_tree values (:a % 6, :b % 6)", "delete from late_tree where id = :a % 6"],
     ["insert into indirect values (:a), (:b)", *LATE_PARENT],
     ["insert into raising values (:a), (:b)"],
     ["insert into failing values (:a), (:b)"],

@@ -3,12 +3,14 @@
 Nobody is answered before that commit, and only writes that can be repeated unnoticed take part. So
 if anything but a constraint goes wrong, the transaction is dropped and the writes are run again:
 the one at fault alone, where it meets just the error that it would have met anyway.
+
+Only COMMIT checks deferred foreign keys. It vouches for each write as long as none could have
+repaired an earlier one's violation, so a write that could is left for the next transaction.
 """
 
 from __future__ import annotations
 
 import copy
-import datetime
 import sqlite3
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +22,7 @@ from aiosqlite import Connection
 
 from asyncpool.base.group_commit import Write
 from asyncpool.drivers.aiosqlite import scripts, shortcuts
+from asyncpool.drivers.aiosqlite.bytecode import Kind
 from asyncpool.drivers.aiosqlite.connection import runner_of
 from asyncpool.drivers.aiosqlite.control import error_code
 from asyncpool.drivers.aiosqlite.statements import Statements
@@ -28,10 +31,8 @@ from asyncpool.drivers.aiosqlite.statements import Statements
 _FIRST_WORDS = (*scripts.WRITING_WORDS, "with")
 _LONGEST_SQL, _MOST_ROWS = 10_000, 100
 _REMEMBER_FOR = 0.1
-# Any other value needs an adapter, which might notice being called twice.
-_PLAIN_TYPES = frozenset(
-    (type(None), bool, int, float, str, bytes, datetime.date, datetime.datetime)
-)
+_NATIVE_TYPES = (type(None), bool, int, float, str, bytes, bytearray, memoryview)
+_EXACT_TYPES = frozenset(_NATIVE_TYPES)
 # A statement that is still running then is stopped, as it holds up the answers to those before it.
 _TIME_LIMIT, _STEPS_BETWEEN_LOOKS = 0.05, 10_000
 # After these, SQLite has undone the statement and nothing else, if the transaction is still open.
@@ -55,6 +56,7 @@ class _Write(Write):
     rows: Sequence[Any]  # of parameters
     is_many: bool
     take: Take | None
+    kind: Kind = "alone"
 
 
 class GroupCommit:
@@ -78,7 +80,7 @@ class GroupCommit:
         if sql in self._refused and monotonic() < self._forget_at:
             return None
         rows = args if is_many else (shortcuts.parameters_of(args),)
-        if not all(map(_is_plain, rows)):
+        if not all(map(_can_be_bound_again, rows)):
             return None
         return _Write(sql=sql, rows=rows, is_many=is_many, take=self._takes.get(method))
 
@@ -96,10 +98,16 @@ class GroupCommit:
         runner_of(conn).worker.call_when_idle(callback)
 
 
-def _is_plain(row: Any) -> bool:
-    if type(row) is dict:
-        return _PLAIN_TYPES.issuperset(map(type, row.values()))
-    return type(row) in (tuple, list) and _PLAIN_TYPES.issuperset(map(type, row))
+def _can_be_bound_again(row: Any) -> bool:
+    """Whether sqlite3 takes each value as it is, or has an adapter registered for its type."""
+    if not isinstance(row, (tuple, list, dict)):
+        return False
+    values = row.values() if isinstance(row, dict) else row
+    return _EXACT_TYPES.issuperset(map(type, values)) or all(
+        isinstance(value, _NATIVE_TYPES)
+        or (type(value), sqlite3.PrepareProtocol) in sqlite3.adapters
+        for value in values
+    )
 
 
 def _run_group(statements: Statements, first: _Write, others: deque[_Write]) -> bool:
@@ -107,7 +115,8 @@ def _run_group(statements: Statements, first: _Write, others: deque[_Write]) -> 
     if not statements.session.allows_group_commit:
         return False
     statements.bytecode.refresh()
-    if not statements.bytecode.can_share(first.sql, first.rows[0]):
+    first.kind = statements.bytecode.kind_of(first.sql, first.rows[0])
+    if first.kind == "alone":
         return False
     statements.raw.execute("BEGIN")
     try:
@@ -123,6 +132,7 @@ def _run_group(statements: Statements, first: _Write, others: deque[_Write]) -> 
 def _run_others(statements: Statements, others: deque[_Write], group: list[_Write]) -> bool:
     """Add writes to `group` as they run, and tell whether the transaction is fit to commit."""
     deadline = monotonic() + _TIME_LIMIT
+    may_be_violated = group[0].kind == "may_violate"
     set_handler = sqlite3.Connection.set_progress_handler  # not as a borrower's change
     set_handler(statements.raw, lambda: monotonic() > deadline, _STEPS_BETWEEN_LOOKS)
     try:
@@ -130,9 +140,13 @@ def _run_others(statements: Statements, others: deque[_Write], group: list[_Writ
             write.has_started = True  # first, so that a caller who cancels later will see it
             if write.is_cancelled():
                 continue
-            write.must_run_alone = True
-            if not statements.bytecode.can_share(write.sql, write.rows[0]):
+            write.kind = kind = statements.bytecode.kind_of(write.sql, write.rows[0])
+            if kind == "may_repair" and may_be_violated:
                 break
+            write.must_run_alone = True  # unless it gets to its end
+            if kind == "alone":
+                break
+            may_be_violated |= kind == "may_violate"
             _run(statements, write)
             write.must_run_alone = False
             group.append(write)
@@ -179,8 +193,10 @@ def _commit(statements: Statements, group: list[_Write]) -> None:
         statements.file.check()
     except sqlite3.Error as error:
         if statements.raw.in_transaction or error_code(error) in _NOT_STORED:
+            # After any other error, some may fit on the disk, and each can wait for readers.
+            is_violated = error_code(error) == sqlite3.SQLITE_CONSTRAINT_FOREIGNKEY
             for write in group:
-                write.must_run_alone = True  # some may fit, and each can wait for readers
+                write.must_run_alone = write.kind == "may_violate" or not is_violated
             return
         for write in group:  # it may have been stored, so nothing may be repeated
             write.error, write.is_done = copy.copy(error), True

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import decimal
+import enum
 import random
 import sqlite3
 import sys
@@ -10,7 +12,7 @@ import threading
 import pytest
 
 from asyncpool import PoolClosed, PoolTimeout
-from asyncpool.drivers.aiosqlite import AiosqliteConnector, group_commit
+from asyncpool.drivers.aiosqlite import AiosqliteConnector, bytecode, group_commit
 from asyncpool.drivers.aiosqlite.file import OpenFile
 from asyncpool.sql import write_group
 from asyncpool.sql.commits import on_commit
@@ -261,6 +263,55 @@ async def test_counters_do_not_pass_from_one_caller_to_the_next(pool, outsider):
     ]
     await asyncio.gather(*await queue_up(pool, "a", peeks[0], "b", peeks[1], "c", peeks[2]))
     assert added(outsider) == "a0b0c0"
+
+
+@pytest.mark.usefixtures("no_time_limits")
+async def test_adapted_parameters_share(pool, trace, outsider, monkeypatch):
+    adapted, letter = [], enum.StrEnum("Letter", "a").a
+    key = decimal.Decimal, sqlite3.PrepareProtocol
+    monkeypatch.setitem(sqlite3.adapters, key, lambda n: adapted.append(n) or str(n))
+    values = decimal.Decimal(1), letter, decimal.Decimal(2)
+    tasks = await queue_up(pool, *(pool.execute(ADD, value) for value in values))
+    trace.clear()
+    await asyncio.gather(*tasks)
+    assert (added(outsider), adapted, trace.count("COMMIT")) == ("1a2", [1, 2], 1)
+
+
+@pytest.mark.usefixtures("no_time_limits")
+@pytest.mark.parametrize(
+    ("writes", "failed", "commits"),
+    [
+        ("item 100, order 1, order 100, order 2", None, 1),
+        ("order 1, order 2, item 100, order 100", None, 2),
+        ("order 100, item 100, item 101, order 100", 0, 3),
+        ("item 101, order 1, order 100, item 100", 2, 5),
+        ("order 100, item 200, item 201, item 202", 0, 3),
+    ],
+)
+async def test_deferred_foreign_keys_share(pool, trace, outsider, writes, failed, commits):
+    outsider.executescript(
+        "create table orders (id references items deferrable initially deferred);"
+        "insert into orders values (200)"  # an orphan, whose repair would cancel out a violation
+    )
+    rows = map(str.split, writes.split(","))
+    calls = [pool.execute(f"insert into {table}s (id) values (?)", int(n)) for table, n in rows]
+    tasks = await queue_up(pool, *calls)
+    trace.clear()
+    assert await outcomes(tasks) == [sqlite3.IntegrityError if n == failed else 1 for n in range(4)]
+    assert trace.count("COMMIT") == commits
+
+
+@pytest.mark.parametrize("opcode", ["FkCounter", "Halt", "Function"])
+async def test_nothing_shares_if_sqlite_renames_an_opcode(pool, trace, monkeypatch, opcode):
+    def renamed(program, builtins, kind_of=bytecode._kind_of):
+        rows = [(n, name.replace(opcode, "New"), *rest) for n, name, *rest in program]
+        return kind_of(rows, builtins)
+
+    monkeypatch.setattr(bytecode, "_kind_of", renamed)
+    monkeypatch.setattr(bytecode, "_reads_samples_right", bytecode._reads_samples_right.__wrapped__)
+    tasks = await queue_up(pool, *"abc")
+    trace.clear()
+    assert (await outcomes(tasks), trace.count("COMMIT")) == ([1, 1, 1], 3)
 
 
 async def test_a_migration_by_another_process_is_noticed(single, outsider):
