@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, dropwhile, islice
@@ -26,6 +27,8 @@ _LOCK_ERRORS = (
     sqlite3.SQLITE_BUSY_RECOVERY,
     sqlite3.SQLITE_LOCKED_SHAREDCACHE,
 )
+# Before it says so, SQLite looks for a newer schema, but gives up in silence if that is locked.
+_NAME_IS_MISSING = re.compile("^no such | has no column named ")
 
 
 class Busy(Exception):
@@ -147,7 +150,7 @@ class Statements:
         try:
             cursor.execute(sql, parameters)
         except sqlite3.OperationalError as error:
-            if error_code(error) != sqlite3.SQLITE_ERROR or self.control.compiles(sql):
+            if not self._may_be_old_schema(error, sql):
                 raise
             self.control.reread_schema()
             cursor.execute(sql, parameters)
@@ -156,6 +159,12 @@ class Statements:
         elif not was_open and self.raw.in_transaction:
             self._began_with_lock = scripts.begins_with_write_lock(sql)
         return cursor
+
+    def _may_be_old_schema(self, error: sqlite3.Error, sql: str) -> bool:
+        """Whether a statement did not compile, and might once the schema has been read again."""
+        if error_code(error) != sqlite3.SQLITE_ERROR:
+            return False
+        return bool(_NAME_IS_MISSING.search(str(error))) or not self.control.compiles(sql)
 
     def executemany(
         self, cursor: sqlite3.Cursor, sql: str, first: list[Any], rest: Iterator[Any]
@@ -171,7 +180,15 @@ class Statements:
         rows = chain(first, stop_polling(), rest)
         if "returning" in str(sql).lower():  # sqlite3 may leave it unfinished, and so uncounted
             self.counters.zero()
-        self.counters.watch(type(cursor).executemany, cursor, sql, rows)
+        try:
+            self.counters.watch(type(cursor).executemany, cursor, sql, rows)
+        except sqlite3.OperationalError as error:
+            is_past_first = self.control.lock_wait is None
+            if is_past_first or not self._may_be_old_schema(error, sql):
+                raise
+            self.control.reread_schema()
+            rows = chain(first, stop_polling(), rest)
+            self.counters.watch(type(cursor).executemany, cursor, sql, rows)
 
     def executescript(self, cursor: sqlite3.Cursor, script: str) -> None:
         """sqlite3 commits before a script, which must not happen in `Pool.transaction`."""

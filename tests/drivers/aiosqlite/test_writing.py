@@ -9,6 +9,7 @@ import pytest
 
 import asyncpool
 from asyncpool import ConfigError, PoolDeadlock, PoolTimeout, UncommittedWork
+from asyncpool.drivers.aiosqlite import statements
 from tests.rig.waiting import eventually
 
 COUNT, BUMP = "select n from counter", "update counter set n = n + 1"
@@ -410,3 +411,26 @@ async def test_a_forgotten_commit_is_an_error(single, sql):
     async with single.acquire() as conn:
         await conn.execute("begin immediate")
         assert await conn.execute_fetchall(COUNT) == [(0,)]
+
+
+@pytest.mark.parametrize(
+    ("method", "sql", "parameters"),
+    [
+        ("execute", "select * from new", ()),
+        ("execute", "insert into counter (new) values (?)", (1,)),
+        ("executemany", "insert into new values (?)", [(1,), (2,)]),
+    ],
+)
+async def test_a_lock_does_not_hide_a_migration(
+    open_pool, path, monkeypatch, method, sql, parameters
+):
+    pool = await open_pool(max_size=1, settings={"journal_mode": "delete"})
+    with contextlib.closing(sqlite3.connect(path, check_same_thread=False)) as other:
+        other.executescript("create table new (n); alter table counter add new; begin exclusive")
+        # The lock is freed just after the statement has failed to compile.
+        error_code = statements.error_code
+        monkeypatch.setattr(statements, "error_code", lambda e: other.commit() or error_code(e))
+        async with pool.acquire() as conn:
+            cursor = await getattr(conn, method)(sql, parameters)
+            await conn.commit()
+            assert cursor.rowcount == (len(parameters) or -1)
