@@ -5,6 +5,7 @@ _SQLSTATES = ("40001", "40P01")
 # A deadlock, a row that has changed since the snapshot, and a conflict in group replication.
 _MYSQL_CODES = (1213, 1020, 3101)
 _SQLITE_BUSY_SNAPSHOT = 517
+_SQLITE_CORRUPT, _SQLITE_NOTADB = 11, 26
 _LONGEST_CHAIN = 8
 # Where a standby raises a conflict with recovery. Its message may be in another language.
 _RECOVERY_FUNCTIONS = (
@@ -40,3 +41,8 @@ def is_recovery_conflict(error: BaseException) -> bool:
     diagnosis = getattr(error, "diag", None)  # psycopg's
     function = getattr(error, "server_source_function", diagnosis and diagnosis.source_function)
     return function in _RECOVERY_FUNCTIONS or "conflict with recovery" in str(error)
+
+
+def is_corruption(error: BaseException) -> bool:
+    """Tell whether SQLite found its file damaged, as it would on any other connection."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (_SQLITE_CORRUPT, _SQLITE_NOTADB)

@@ -9,7 +9,7 @@ from asyncpool.base.clock import after
 from asyncpool.base.connector import SqlConnector
 from asyncpool.core.engine import Engine
 from asyncpool.core.lease import Lease
-from asyncpool.drivers.conflicts import is_recovery_conflict
+from asyncpool.drivers.conflicts import is_corruption, is_recovery_conflict
 from asyncpool.sql.reader import Read, ReadLost
 from asyncpool.sql.sharing import Sharing
 
@@ -57,7 +57,8 @@ class Reads:
             )
         except BaseException as error:
             await lease.__aexit__(type(error), error, None)  # which waits for the rollback
-            if isinstance(error, Exception) and (lease.is_broken or is_recovery_conflict(error)):
+            is_lost = lease.is_broken and not is_corruption(error)
+            if isinstance(error, Exception) and (is_lost or is_recovery_conflict(error)):
                 raise ReadLost(error) from None
             raise
         finally:

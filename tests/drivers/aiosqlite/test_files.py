@@ -160,3 +160,13 @@ async def test_the_wal_is_left_alone_when_automatic_checkpoints_are_off(open_poo
     pool = await open_pool(settings={**SMALL_WAL, "wal_autocheckpoint": 0})
     await pool.execute("update counter set n = zeroblob(9000000)")
     assert wal_size(path) > 9_000_000
+
+
+async def test_a_reader_does_not_repeat_a_read_of_a_corrupt_file(open_pool, path):
+    with path.open("r+b") as file:
+        file.seek(2 * 4096)
+        file.write(b"\xff" * 4096)
+    pool = await open_pool(acquire_timeout=1)
+    with pytest.raises(sqlite3.DatabaseError, match="malformed"):
+        await pool.reader().fetch("select * from items")
+    assert pool.stats().requests == 1
