@@ -108,21 +108,24 @@ async def _end_with_response(request: web.Request, handler: Handler) -> web.Stre
         match.guard = None  # aiohttp has taken it. Middleware that looks must see the app's own.
     try:
         response = await handler(request)
+        # aiohttp answers 500 for a handler that forgot to return a response.
+        if getattr(response, "status", 500) >= FIRST_ERROR_STATUS:
+            await leases.roll_back()
+        elif isinstance(response, web.Response) or response.prepared:
+            await leases.commit()
+        else:  # a FileResponse learns its status only as it is sent, which may never happen
+            _release_with_task(leases)
     except BaseException as error:
         await (_commit(request, leases) if _is_redirect(error) else _fail(request, error))
         raise
-    # aiohttp answers 500 for a handler that forgot to return a response.
-    if getattr(response, "status", 500) >= FIRST_ERROR_STATUS:
-        await leases.roll_back()
-    elif not isinstance(response, web.Response) and not response.prepared:
-        # A FileResponse learns its status only as it is sent, which may never happen.
-        task = asyncio.current_task()
-        assert task is not None
-        task.add_done_callback(lambda _: leases.release())
-        leases.has_returned = True
-    else:
-        await _commit(request, leases)
     return response
+
+
+def _release_with_task(leases: _Leases) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    task.add_done_callback(lambda _: leases.release())
+    leases.has_returned = True
 
 
 async def _commit(request: web.Request, leases: _Leases) -> None:

@@ -12,14 +12,14 @@ from asyncpool import Pool, PoolGroup
 
 _logger = logging.getLogger("asyncpool")
 _CHECKS_PER_TIMEOUT = 10
+_SENT_AFTER_HANDLER = (web.Response, web.FileResponse)
 
 
 def drop_stalled_clients(app: web.Application, pool: Pool[Any] | PoolGroup, timeout: float) -> None:
     """Close the socket of a client that stops reading, so that the handler's `write` raises."""
 
     async def watch_stream(request: web.Request, response: web.StreamResponse) -> None:
-        is_sent_later = isinstance(response, web.Response | web.FileResponse)
-        if not is_sent_later and (handler := asyncio.current_task()):
+        if not isinstance(response, _SENT_AFTER_HANDLER) and (handler := asyncio.current_task()):
             watcher = asyncio.create_task(_watch(request, handler.get_name(), pool, timeout))
             handler.add_done_callback(lambda _: watcher.cancel())
 
