@@ -54,6 +54,7 @@ class Pool(Generic[Conn]):
     # These are replaced together, each time the pool is opened again.
     _engine: Engine
     _state: State
+    _sql: SqlConnector[Conn] | None  # the connector, if it is one; `isinstance` is slow on an ABC
     _write_queue: WriteQueue | None
     _read_source: ReadSource
     _channels: Channels
@@ -372,22 +373,21 @@ class Pool(Generic[Conn]):
     async def served_by(self, connector: Connector[Any], config: Config) -> AsyncIterator[None]:
         """Lend another connector's connections until the block ends."""
         connector.configure(config)
-        own = self._engine, self._state, self._write_queue, self._read_source
+        own = self._engine, self._state, self._sql, self._write_queue, self._read_source
         self._install(Engine(config, connector, Counters(), self._state.events), is_own=False)
         try:
             async with self:
                 yield
         finally:
-            self._engine, self._state, self._write_queue, self._read_source = own
+            self._engine, self._state, self._sql, self._write_queue, self._read_source = own
 
     def _sql_connector(self) -> SqlConnector[Conn]:
-        connector = self._state.connector
-        if not isinstance(connector, SqlConnector):
+        if self._sql is None:
             raise PoolError(
-                f"{type(connector).__name__} is not a SqlConnector, so its pool has no "
+                f"{type(self.connector).__name__} is not a SqlConnector, so its pool has no "
                 "transaction(), execute() or fetch(); use acquire()"
             )
-        return connector
+        return self._sql
 
     async def _run(
         self, operation: Callable[..., Awaitable[Any]], sql: str, args: object, writes: bool = False
@@ -406,7 +406,8 @@ class Pool(Generic[Conn]):
     def _install(self, engine: Engine, *, is_own: bool = True) -> None:
         self._engine, self._state = engine, engine.state
         connector = engine.state.connector
-        lock = connector.write_lock if isinstance(connector, SqlConnector) else None
+        self._sql = connector if isinstance(connector, SqlConnector) else None
+        lock = None if self._sql is None else self._sql.write_lock
         self._write_queue = None if lock is None else WriteQueue(engine, lock)
         router = engine.router if isinstance(engine, EngineWithReplicas) else None
         self._read_source = router or Reads(engine)

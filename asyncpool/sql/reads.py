@@ -33,12 +33,13 @@ class Reads:
     def attempt(self, read: Read) -> Awaitable[Any]:
         if read.deadline is None:
             self._engine.require_open()
-            read.deadline = after(self.now(), self._state.config.acquire_timeout)
+            read.deadline = after(self._state.clock.now(), self._state.config.acquire_timeout)
         return self._run(read)
 
     def new_lease(self, read: Read) -> Lease[Any]:
-        kind = Lease if self._state.config.setup is None else _LeaseWithSetup
-        return kind.new(self._engine.lender, read.time_left(self.now()), None, read.caller)
+        state = self._state
+        kind = Lease if state.config.setup is None else _LeaseWithSetup
+        return kind.new(self._engine.lender, read.time_left(state.clock.now()), None, read.caller)
 
     async def _on_lease(self, read: Read) -> Any:
         lease = self.new_lease(read)

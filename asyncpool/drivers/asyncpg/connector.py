@@ -140,8 +140,7 @@ class AsyncpgConnector(PostgresConnector["asyncpg.Connection[asyncpg.Record]", S
             conn.is_closed() or not conn.session.pipeline.is_idle or has_input(conn.session.fileno)
         )
 
-    def in_transaction(self, conn: Connection) -> bool:
-        return private.may_be_in_transaction(conn)
+    in_transaction = staticmethod(private.may_be_in_transaction)  # type: ignore[assignment]
 
     def try_reset(self, conn: Connection, whole_session: bool) -> bool | asyncio.Future[None]:
         reset = conn.session.try_reset(whole_session)

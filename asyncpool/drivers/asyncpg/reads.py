@@ -15,6 +15,8 @@ from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect
 from asyncpool.drivers.postgres.reads import read_ending
 from asyncpool.drivers.postgres.settings import settings_statement
 
+_NO_EFFECT = Effect.NONE  # a name is found faster than an enum's member
+
 
 async def read(
     session: Session,
@@ -26,7 +28,7 @@ async def read(
 ) -> Any:
     """Await `fetch(sql, *args)` between BEGIN READ ONLY and ROLLBACK."""
     conn, pipeline, plans = session.conn, session.pipeline, session.plans
-    if session.cancel_watch is not None or (plans is not None and plans.needs_check(Effect.NONE)):
+    if session.cancel_watch is not None or (plans is not None and plans.needs_check(_NO_EFFECT)):
         await session.runner.check_scope(sql, None)  # a stale statement is retried only if first
     scope = () if plans is None else plans.scope
     session.read_ending = ending = read_ending(session, config)
@@ -34,7 +36,8 @@ async def read(
     is_alone = False  # whether the read is all that a reset will have to undo
     is_pipelined = config.pipelining and not session.other_server and pipeline.is_idle
     if is_pipelined and "client_encoding" not in settings:
-        session.defer_begin(None, session.settings_messages(settings), messages.BEGIN_READ_ONLY)
+        opening = session.settings_messages(settings) if settings else ()
+        session.defer_begin(None, opening, messages.BEGIN_READ_ONLY)
         if type(conn) is private.Connection:  # a subclass may run a statement of its own first
             pipeline.ending = messages.statements(ending)
             is_alone = pipeline.is_unreported  # nothing has run since the last lease ended
