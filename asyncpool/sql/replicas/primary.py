@@ -28,6 +28,7 @@ class Primary(Monitor):
         super().__init__(engine)
         self._changed = changed
         self.mark: Mark | None = None
+        self.status_asked_at = -NEVER
         self._is_silent = self._has_no_connection = False
 
     @property
@@ -46,6 +47,7 @@ class Primary(Monitor):
         if self.entries_elsewhere(status):
             raise ConnectionError("the pool has connections to more than one primary")
         before, self.status, self._is_silent = self.status, status, False
+        self.status_asked_at = self.asked_at
         is_unchanged = before and status.continues(before) and status.snapshot == before.snapshot
         if is_unchanged and self.mark is not None:
             self.mark.complete_at = self.asked_at

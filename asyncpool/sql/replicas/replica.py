@@ -15,6 +15,7 @@ from asyncpool.drivers.postgres.replication import WalStatus
 from asyncpool.sql.reads import Reads
 from asyncpool.sql.replicas.monitor import Monitor
 from asyncpool.sql.replicas.primary import Mark, Primary
+from asyncpool.sql.replicas.progress import Progress
 
 # How long a read waits for replay. A replica that is further behind is not waited for at all.
 _CATCH_UP = 0.01
@@ -22,7 +23,6 @@ _CATCH_UP = 0.01
 _ANSWER_LIFE = 0.15
 # A pool with no free connection counts as full once it has lent none for this long.
 _FULL_AFTER = 0.25
-_MOST_MARKS = 256
 _MOST_REFUSALS = 3
 
 
@@ -53,14 +53,9 @@ class Replica(Monitor):
         self._distrust: str | None = None
         # A fault that shows only now and then, with the primary and the server that it is about.
         self._proven_fault: tuple[str, str, str] | None = None
-        self._is_vouched_for = False  # the primary has been seen to be no further back than it
         self.is_usable = False
-
-        self._reached: Mark | None = None
-        self._ahead: list[Mark] = []  # the marks that it has not reached, oldest first
+        self._progress = Progress()
         self.lag = 0.0
-        # For `max_lag` alone, where no mark shows it: it has the commits from before this time.
-        self._presumed_complete_at = -NEVER
 
         #: The tasks that are using it. Each has the scope that calls it away, and when it came.
         self.visits: dict[object, tuple[asyncio.Timeout, float]] = {}
@@ -74,22 +69,17 @@ class Replica(Monitor):
         """Whether a read that began then may run here now."""
         if max_lag:
             is_recent = self._answered_at > began - _ANSWER_LIFE
-            return is_recent and self.is_usable and self._is_complete_at(began - max_lag)
-        reached = self._reached
-        is_complete = reached is not None and reached.complete_at > began
+            return is_recent and self.is_usable and self._progress.is_complete_at(began - max_lag)
+        mark = self._progress.confirmed
+        is_complete = mark is not None and mark.complete_at > began
         return is_complete and self._checked_at > began and self.is_usable
-
-    def _is_complete_at(self, moment: float) -> bool:
-        if self._reached is not None and self._reached.complete_at >= moment:
-            return True
-        return self._presumed_complete_at >= moment
 
     def is_worth_trying(self, now: float, max_lag: float) -> bool:
         """Whether it is fresh enough, or is likely to be found so within a round trip."""
         if not (self.is_usable and self.is_answering(now)):
             return False
         is_outdated = now > self._answered_at + _ANSWER_LIFE
-        if max_lag and (is_outdated or self._is_complete_at(now - max_lag)):
+        if max_lag and (is_outdated or self._progress.is_complete_at(now - max_lag)):
             return True
         return (is_outdated or self.lag <= _CATCH_UP) and self._primary.is_answering(now)
 
@@ -127,8 +117,10 @@ class Replica(Monitor):
                 self._waiters.append(waiter)
         if self._waiters:
             self.timer.fire_by(now + _CATCH_UP)
-            if self._ahead and not self.is_asking:
+            if self._progress.ahead and not self.is_asking:
                 self.ask()
+            if self._progress.claim is not None and not primary.is_asking:
+                primary.ask()
 
     def is_full(self, now: float) -> bool:
         """Whether slow statements or long transactions have all of its connections."""
@@ -177,7 +169,8 @@ class Replica(Monitor):
             raise ReplicaChanged("the replica's URL leads to several servers")
 
     async def update(self) -> None:
-        target = self._ahead[-1] if self._ahead else None
+        ahead = self._progress.ahead
+        target = ahead[-1] if ahead else None
         status = await self.connector.wal_status(self.conn, target.status if target else None)
         for entry in self.entries_elsewhere(status):  # none of these will be lent again
             self.engine.lifecycle.retire_when_free(entry, CloseReason.FAILOVER)
@@ -194,24 +187,24 @@ class Replica(Monitor):
         self.status = self._known = status
         self.is_pooled = self.connector.shares_sessions(self.conn)
         self._checked_at, self._answered_at = self.asked_at, self.state.clock.now()
-        self._judge()
-        self._advance(target if status.has_commits else None)
-        self.lag = max(self._checked_at - self._ahead[0].seen_at, 0) if self._ahead else 0.0
+        self._judge(target if status.has_commits else None)
+        self.lag = max(self._checked_at - ahead[0].seen_at, 0) if ahead else 0.0
         if self._primary.is_down and self._has_all_known_commits(status):
             if status.position >= status.flushed:
-                self._presumed_complete_at = self._checked_at
+                self._progress.presumed_complete_at = self._checked_at
             elif before is not None and status.has_replayed_all(before):
-                self._presumed_complete_at = checked_at
+                self._progress.presumed_complete_at = checked_at
 
     def _has_all_known_commits(self, status: WalStatus) -> bool:
         """A primary that is down adds none, so a replica with these grows no staler."""
         received = (each.status.flushed for each in self._peers if each.status and each.is_usable)
-        return not self._ahead and max(status.position, status.flushed) >= max(received, default=0)
+        has_most = max(status.position, status.flushed) >= max(received, default=0)
+        return has_most and not self._progress.ahead
 
     def updated(self) -> None:
         if self.state.connect_error is not None and not self.open_entries():
             self.engine.filler.balance(rejected=1)  # no read will come to ask for a connection
-        if self._distrust is None and not self._is_vouched_for:
+        if self._distrust is None and not self._progress.is_confirmed:
             self._primary.ask()
         self._answered.set()
         self._answered.clear()
@@ -220,7 +213,11 @@ class Replica(Monitor):
 
     def failed(self, error: BaseException) -> None:
         self._error = describe(error)
+        visits = dict(self.visits)
         self.call_away()
+        for entry, lease in list(self.state.bag.lent.items()):  # or each would await its rollback
+            if lease.is_scoped and lease.task in visits and lease.since >= visits[lease.task][1]:
+                self.engine.lifecycle.revoke(entry, CloseReason.INTERRUPTED, self._error)
         if isinstance(error, TimeoutError) and self.failures == 1:
             self.engine.lifecycle.retire_all(CloseReason.PING_FAILED)
         if self.failures == 2 or isinstance(error, TimeoutError):
@@ -240,72 +237,49 @@ class Replica(Monitor):
             self._wake_waiters()
 
     def _forget(self) -> None:
-        """A standby that restarts may replay from an earlier point."""
-        if self._reached is not None:
-            self._ahead.insert(0, self._reached)
-        self.status, self._reached, self._presumed_complete_at = None, None, -NEVER
-        self.is_usable = self._is_vouched_for = False
+        self._progress.forget()
+        self.status, self.is_usable = None, False
 
     # What the primary says
 
     def primary_changed(self) -> None:
-        primary, ahead = self._primary, self._ahead
-        mark, newest = primary.mark, ahead[-1] if ahead else self._reached
-        if mark is not None and mark is not newest:
-            if newest is not None and mark.status.server != newest.status.server:
-                ahead.clear()
-                self._reached, self._presumed_complete_at = None, -NEVER
-                self._is_vouched_for = False
-            ahead.append(mark)
-            if len(ahead) > _MOST_MARKS:
-                del ahead[1:-1:2]  # which can only make it seem staler than it is
-        if primary.status is not None and mark is not None:
-            self._presumed_complete_at = -NEVER
-            if self.status is not None and mark.complete_at >= self._answered_at:
-                self._is_vouched_for = True
-                if self.status.position > primary.status.position:
-                    why = "it is ahead of the primary, so it follows another copy of the cluster"
-                    self._note_fault(why, self.status.server)
-        self._judge()
-        self._advance(None)
+        if self._primary.status is not None:
+            self._progress.presumed_complete_at = -NEVER
+        if self._primary.mark is not None:
+            self._progress.add(self._primary.mark)
+        self._judge(None)
         self._wake_waiters()
 
     def _note_fault(self, why: str, server: str) -> None:
         if (mark := self._primary.mark) is not None:
             self._proven_fault = why, mark.status.server, server
 
-    def _judge(self) -> None:
-        """Work out whether its positions can be compared with the primary's."""
-        status, mark = self.status, self._primary.mark
-        if status is None or mark is None:
+    def _judge(self, also_reached: Mark | None) -> None:
+        """Work out whether its positions can be compared with the primary's, and compare them."""
+        status, primary, progress = self.status, self._primary, self._progress
+        if status is None or primary.mark is None:
             return
-        why = status.why_not_standby_of(mark.status)
+        why = status.why_not_standby_of(primary.mark.status)
         if why is None and self._proven_fault is not None:
-            fault, primary, server = self._proven_fault
-            if primary == mark.status.server and server in ("", status.server):
+            fault, its_primary, server = self._proven_fault
+            if its_primary == primary.mark.status.server and server in ("", status.server):
                 why = fault
+        if why is None:
+            progress.advance(status, also_reached)
+            if primary.status is not None and not progress.confirm(
+                status, primary.status, primary.status_asked_at, self.state.clock.now()
+            ):
+                why = "it is ahead of the primary, so it follows another copy of the cluster"
+                self._note_fault(why, status.server)
         if why != self._distrust:
             self._distrust = why
             if why is not None:
+                progress.forget()
                 self.state.events.log(logging.WARNING, "not used for reads, as %s", why)
         can_lend = self.state.connect_error is None or bool(self.open_entries())
-        self.is_usable = (
-            why is None and can_lend and (self._is_vouched_for or self._primary.is_down)
-        )
+        self.is_usable = why is None and can_lend and (progress.is_confirmed or primary.is_down)
         if why is not None or not can_lend:
             self.call_away()
-
-    def _advance(self, also_reached: Mark | None) -> None:
-        status, ahead = self.status, self._ahead
-        if status is None or self._distrust is not None:
-            return
-        for index in reversed(range(len(ahead))):
-            if ahead[index].status.position <= status.position or ahead[index] is also_reached:
-                self._reached = ahead[index]
-                del ahead[: index + 1]
-                break
-        if self._reached is None and ahead and status.clock:  # it was behind from the start
-            self._presumed_complete_at = status.clock + ahead[-1].clock_offset
 
     def is_settled(self) -> bool:
         """Whether it is ready for reads, or has shown why it is not."""
@@ -324,8 +298,8 @@ class Replica(Monitor):
         if self._distrust is not None:
             return "untrusted", self._distrust, None
         lag = self.lag
-        if self._reached is None and self._presumed_complete_at > -NEVER:
-            lag = max(lag, self._checked_at - self._presumed_complete_at)
+        if self._progress.reached is None and self._progress.presumed_complete_at > -NEVER:
+            lag = max(lag, self._checked_at - self._progress.presumed_complete_at)
         if not self.is_usable and (error := self.state.connect_error) is not None:
             return "unreachable", describe(error), lag
         return "ready", "replay is paused" if status.is_paused else "", lag

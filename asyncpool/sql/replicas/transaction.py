@@ -76,3 +76,5 @@ class RoutedTransaction(JoiningTransaction[Conn]):
                 await self.lease.call(replica.check)
         except TimeoutError:
             raise ReplicaChanged from None
+        if self.lease.task not in replica.visits:  # it has just been called away
+            raise ReplicaChanged

@@ -127,23 +127,36 @@ async def test_max_lag_while_the_primary_is_down(own_cluster):
             await eventually(lambda: statuses(late) == ["untrusted"] * 2)
 
 
-async def test_after_a_failover_only_standbys_of_the_new_primary_are_used(own_cluster, relay):
-    cluster = own_cluster
-    heir, standby = cluster.standbys
-    address = relay(cluster.primary.url)
-    async with asyncpool.create_pool(address.url, replicas=standby.url, max_size=2) as pool:
-        await reads_reach(pool, standby.port)
-        heir.promote()
-        address.target_port = heir.port
-        await pool.expire_connections()  # the old primary lives on, and keeps its standby
-        n = await pool.fetchval("update ledger set n = n + 1 where id = 0 returning n")
-        assert await pool.reader().fetchval(COUNT) == n
-        assert await ports_used(pool, max_lag=60) == {heir.port}
-        await eventually(lambda: "timeline 1" in pool.stats().replicas[0].detail)
-        standby.sql(f"alter system set primary_conninfo = '{heir.url}'")
-        standby.sql("select pg_reload_conf()")
-        await reads_reach(pool, standby.port)
-        assert await pool.reader().fetchval(COUNT) == n
+async def test_a_promotion_with_a_cascading_standby(relay):
+    """The old primary lives on, and keeps one standby. The other follows the promoted one."""
+    with contextlib.ExitStack() as servers:
+        old = servers.enter_context(Postgres(full_page_writes="on"))
+        old.create_role("app")
+        old.sql("create table ledger as select 0 as id, 0 as n; grant all on ledger to app")
+        heir, standby = (servers.enter_context(old.standby()) for _ in range(2))
+        cascading, address = servers.enter_context(heir.standby()), relay(old.url)
+        moves = asyncpool.create_pool(
+            address.url, replicas=[standby.url, cascading.url], max_size=2
+        )
+        stays = asyncpool.create_pool(url_of(old), replicas=url_of(cascading), max_size=2)
+        async with moves, stays:
+            await reads_reach(moves, standby.port, cascading.port)
+            await reads_reach(stays, cascading.port)
+            heir.promote()
+
+            # This role cannot see the standby's new timeline, only its position.
+            heir.sql("update ledger set n = 10; select pg_switch_wal()")
+            catch_up(heir, cascading)
+            old.sql("update ledger set n = 1")
+            assert await stays.reader().fetchval(COUNT) == 1
+            await eventually(lambda: statuses(stays) == ["untrusted"])
+
+            address.target_port = heir.port
+            await moves.expire_connections()
+            assert await moves.reader().fetchval(COUNT) == 10
+            await reads_reach(moves, cascading.port)
+            assert standby.port not in await ports_used(moves, max_lag=60)
+            await eventually(lambda: "timeline 1" in moves.stats().replicas[0].detail)
 
 
 class Ledger:
