@@ -13,7 +13,7 @@ async def test_a_plain_transaction_costs_no_question_but_a_set_does(scheme):
         for sql in statements:
             async with pool.transaction() as conn:
                 await conn.execute(sql)
-        return server.log()[start:].count("current_setting('search_path')")
+        return server.log()[start:].count("current_setting('search_path'")
 
     with Postgres(log_statement="all") as server:
         url = server.url.replace("postgresql", scheme, 1)
