@@ -36,9 +36,9 @@ BEGIN: Statement = (b"BEGIN", None)
 
 _DONE = int(pq.ExecStatus.COMMAND_OK)
 _SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
-_REPORTED = b"""application_name client_encoding DateStyle default_transaction_read_only
-    IntervalStyle is_superuser scram_iterations search_path session_authorization
-    standard_conforming_strings TimeZone""".split()
+# The rest, such as the time zone, are watched by `Plans`, and its DISCARD PLANS is awaited.
+_REPORTED = b"""application_name client_encoding default_transaction_read_only is_superuser
+    scram_iterations search_path session_authorization""".split()
 # Each leaves an error in the server's log, so after these the session's resets are awaited.
 _MOST_FAILURES = 3
 

@@ -366,13 +366,16 @@ async def test_the_last_borrowers_notifications_are_dropped(
     assert heard == ["of_init"]
 
 
+@pytest.mark.parametrize("is_last", [False, True])
 @pytest.mark.parametrize("name", ["application_name", "client_encoding", "TimeZone"])
-async def test_a_reported_setting_is_back_before_the_first_statement(open_pool, name):
+async def test_a_reported_setting_is_back_before_the_first_statement(open_pool, name, is_last):
     pool = await open_pool()
     async with pool.acquire() as conn:
         before = conn.info.parameter_status(name)
         other = {"client_encoding": "LATIN1"}.get(name, "Asia/Tokyo")
         await conn.execute("select dirty(%s)", [f"set {name} = '{other}'"])
+        if not is_last:
+            await conn.execute("select 1")
     async with pool.acquire() as conn:
         assert conn.info.parameter_status(name) == before
 
