@@ -31,8 +31,7 @@ from asyncpool.drivers.aiosqlite.statements import Statements
 _FIRST_WORDS = (*scripts.WRITING_WORDS, "with")
 _LONGEST_SQL, _MOST_ROWS = 10_000, 100
 _REMEMBER_FOR = 0.1
-_NATIVE_TYPES = (type(None), bool, int, float, str, bytes, bytearray, memoryview)
-_EXACT_TYPES = frozenset(_NATIVE_TYPES)
+_NATIVE_TYPES = (type(None), int, float, str, bytes, bytearray, memoryview)
 # A statement that is still running then is stopped, as it holds up the answers to those before it.
 _TIME_LIMIT, _STEPS_BETWEEN_LOOKS = 0.05, 10_000
 # After these, SQLite has undone the statement and nothing else, if the transaction is still open.
@@ -102,11 +101,10 @@ def _can_be_bound_again(row: Any) -> bool:
     """Whether sqlite3 takes each value as it is, or has an adapter registered for its type."""
     if not isinstance(row, (tuple, list, dict)):
         return False
-    values = row.values() if isinstance(row, dict) else row
-    return _EXACT_TYPES.issuperset(map(type, values)) or all(
+    return all(
         isinstance(value, _NATIVE_TYPES)
         or (type(value), sqlite3.PrepareProtocol) in sqlite3.adapters
-        for value in values
+        for value in (row.values() if isinstance(row, dict) else row)
     )
 
 

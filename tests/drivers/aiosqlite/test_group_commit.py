@@ -398,7 +398,8 @@ async def main():
             except sqlite3.OperationalError:
                 os.write(1, b"failed %d\\n" % n)
 
-    async with asyncpool.create_pool("sqlite:///" + sys.argv[1], max_size=1) as pool:
+    url, settings = "sqlite:///" + sys.argv[1], {"journal_mode": os.path.basename(sys.argv[1])}
+    async with asyncpool.create_pool(url, max_size=1, settings=settings) as pool:
         resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[4]),) * 2)
         await asyncio.gather(*(client() for _ in range(50)))
 
@@ -425,8 +426,10 @@ async def run_ledger(path, first, last, file_size=2**40, kill_after=None):
     return answers[b"stored"], answers[b"failed"], set(counts)
 
 
-@pytest.fixture
-def ledger(path):
+@pytest.fixture(params=["wal", "delete"])
+def ledger(tmp_path, request):
+    """A file that is named after its journal mode."""
+    path = tmp_path / request.param
     with contextlib.closing(sqlite3.connect(path)) as raw:
         raw.execute("create table ledger (n, data)")
     return path
