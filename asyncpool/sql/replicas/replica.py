@@ -301,5 +301,5 @@ class Replica(Monitor):
         if self._progress.reached is None and self._progress.presumed_complete_at > -NEVER:
             lag = max(lag, self._checked_at - self._progress.presumed_complete_at)
         if not self.is_usable and (error := self.state.connect_error) is not None:
-            return "unreachable", describe(error), lag
+            return "unreachable", describe(error), None
         return "ready", "replay is paused" if status.is_paused else "", lag
