@@ -14,20 +14,28 @@ UNKNOWN_PREPARED_STATEMENT = "26000"
 find_commit = re.compile(r"^\s*end\b|(?:^|;|\n|\*/)\s*commit\b", re.IGNORECASE).search
 
 _starts_query = re.compile(r"[\s(]*(select|with|values|show)\b", re.IGNORECASE).match
+_names_lock = re.compile(r"\b(insert|update|delete|merge|into|share)\b|;\s*\S").search
+_called = re.compile(r'\b(\w++)"?\s*+\(').findall
+# Keywords, types and functions of the server's own that often stand before a parenthesis.
+_TAKE_NO_LOCK = frozenset(
+    """select from join on using where and or not in exists any all as by having over filter group
+    when then else between like ilike union intersect except distinct lateral values array row limit
+    offset cast coalesce nullif greatest least extract numeric varchar timestamp count sum avg min
+    max array_agg string_agg json_agg jsonb_agg json_build_object jsonb_build_object row_number rank
+    lower upper length concat substring trim abs round now date_trunc to_char to_tsvector to_tsquery
+    unnest generate_series current_setting pg_backend_pid""".split()  # noqa: SIM905
+)
 
 #: Gives a row if the open transaction has written anything.
 WRITES_QUERY = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NOT NULL"
 
 
-def is_plain_query(sql: str) -> bool:
-    """Whether the text names no write, lock or setting. A function that it calls may have any."""
-    return _starts_query(sql) is not None and _names_no_lock(sql)
-
-
 @functools.lru_cache(maxsize=256)
-def _names_no_lock(sql: str) -> bool:
-    words = r"\b(insert|update|delete|merge|into|share|set_config)\b|advisory"
-    return re.search(words, sql.lower()) is None
+def is_plain_query(sql: str) -> bool:
+    """Whether the text names no write or lock, and no function that might have one inside."""
+    if not _starts_query(sql) or _names_lock(text := sql.lower()):
+        return False
+    return _TAKE_NO_LOCK.issuperset(_called(text))
 
 
 def work_query(statements: Iterable[str]) -> str:
@@ -39,7 +47,7 @@ def work_query(statements: Iterable[str]) -> str:
     text = " ".join(statements).lower()
     if re.search(r"\b(pg_notify|notify|listen|unlisten|do|call)\b", text):
         return "SELECT"
-    called = text_array(set(re.findall(r'(\w+)"?\s*\(', text)))
+    called = text_array(set(_called(text)))
     return (
         f"{WRITES_QUERY} OR EXISTS (SELECT FROM pg_catalog.pg_locks "
         "JOIN pg_catalog.pg_foreign_table ON ftrelid = relation "
