@@ -16,7 +16,7 @@ from asyncpool.drivers.asyncpg.pipeline import Pipeline
 from asyncpool.integrations.sqlalchemy import create_async_engine
 from tests.rig.waiting import block_until, eventually
 
-QUERY = text("select n from t")
+QUERY = text("select count(*) from t where n in (1, 2)")
 LOCKS = "select 1 from pg_locks where relation = 't'::regclass"
 
 
@@ -78,11 +78,20 @@ async def test_a_query_takes_one_round_trip_and_its_locks_go_at_once(
 
 @pytest.mark.parametrize(
     "sql",
-    ["select n from t for update", "update t set n = 2", "select pg_advisory_xact_lock(1)"],
+    [
+        "select n from t for update",
+        "update t set n = 2",
+        "select pg_advisory_xact_lock(1)",
+        "select count(*) from claim ()",
+        "select 1; lock table t",
+    ],
 )
-async def test_the_rollback_of_writes_and_locks_is_awaited(engine, requests, sql):
+async def test_the_rollback_of_writes_and_locks_is_awaited(pool, engine, requests, sql):
+    await pool.execute("create function claim() returns int language sql as 'table t for update'")
     async with engine.connect() as conn:
-        await conn.execute(text(sql))
+        await conn.execute(QUERY)
+        driver = (await conn.get_raw_connection()).driver_connection
+        await (driver.execute(sql) if ";" in sql else conn.execute(text(sql)))
         await conn.execute(QUERY)
     assert b"ROLLBACK" in requests[-1]
 
@@ -205,6 +214,42 @@ async def test_an_events_codec_is_removed_however_the_checkout_ends(pool, engine
             if "codec" in ending:
                 assert await driver.fetchval("select '1'") == ["1"]
         assert await pool.fetchval("select '1'") == "1"
+
+
+def set_mood(conn):
+    return conn.set_type_codec("mood", encoder=str, decoder=str.upper)
+
+
+async def test_an_event_may_create_the_type_that_it_has_missed(engine):
+    async def set_up(conn):
+        try:
+            await set_mood(conn)
+        except ValueError:
+            await conn.execute("create type mood as enum ('calm')")
+            await set_mood(conn)
+
+    on_connect(engine, lambda conn: conn.run_async(set_up))
+    assert [await scalar(engine, "select 'calm'::mood") for _ in range(2)] == ["CALM"] * 2
+
+
+async def test_an_events_codec_follows_a_type_that_is_made_again(pool, engine):
+    create = "drop type if exists mood; create type mood as enum ('calm')"
+    await pool.execute(create)
+    on_connect(engine, lambda conn: conn.run_async(set_mood))
+    assert await scalar(engine, "select 'calm'::mood") == "CALM"
+    await pool.execute(create)
+    await scalar(engine, "select 'calm'::mood")  # the server says that this is out of date
+    assert await scalar(engine, "select 'calm'::mood") == "CALM"
+    assert pool.stats().connects == 1
+
+
+async def test_a_loop_of_empty_checkouts_lets_other_tasks_run(engine):
+    await scalar(engine, "select 1")
+    other = asyncio.create_task(asyncio.sleep(0))
+    for _ in range(3):
+        async with engine.connect():
+            pass
+    assert other.done()
 
 
 def run_sets(conn, how, *statements):

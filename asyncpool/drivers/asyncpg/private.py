@@ -254,6 +254,7 @@ class Connection(_Base):
     def _drop_global_type_cache(self) -> None:
         for session in (self.session, *self.session.siblings):
             session.server.clear_type_cache()
+            session.learned = None
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import logging
 import warnings
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextvars import Context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import asyncpg
 
@@ -19,6 +19,9 @@ from asyncpool.drivers.asyncpg.pipeline import Pipeline
 from asyncpool.drivers.asyncpg.runner import Runner
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY, Effect, Plans
 from asyncpool.drivers.postgres.session import PostgresSession
+
+if TYPE_CHECKING:
+    from asyncpool.drivers.asyncpg.setup import Learned
 
 Codecs = dict[tuple[str, str], functools.partial[Awaitable[None]]]
 
@@ -35,6 +38,7 @@ class Session(PostgresSession):
     __slots__ = (
         *("conn", "siblings", "protocol", "server", "fileno", "pipeline", "statements", "runner"),
         *("cancel_watch", "plain_execute", "awaited_because", "needs_awaited_reset", "codecs"),
+        "learned",
     )
 
     def __init__(
@@ -59,6 +63,8 @@ class Session(PostgresSession):
         self.plain_execute = private.plain_execute(conn)
         #: What the server said of types, kept once `PrivateStatements` has asyncpg forget them.
         self.known_types: dict[frozenset[int], Any] | None = None
+        #: What `Setup` has found out, until the schema is reloaded.
+        self.learned: Learned | None = None
         #: Why resets and BEGINs are not pipelined, or None if they are.
         self.awaited_because: str | None = "the connection is not ready"
         #: Whether `pipeline.reset` serves, awaited or not. The server runs it four times as fast.

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncpool.drivers.asyncpg import messages, private
-from asyncpool.drivers.asyncpg.session import Codecs
+from asyncpool.drivers.asyncpg.session import Codecs, Session
 from asyncpool.drivers.asyncpg.statements import install_codec, restore_types
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, Effect, Effects, Scope
 
@@ -21,7 +21,7 @@ _MOST_SETS = 64
 _numbers = itertools.count()
 # asyncpg must hear of an encoding at once, and the reset must be awaited after an idle timeout.
 _is_set = re.compile(
-    r"\s*set\s+(?!local\s|transaction\s|constraints\s|.*(encoding|\bnames\b|idle_session))[^;]+;?\s*",
+    r"\s*set\s++(?!local\s|transaction\s|constraints\s|.*(encoding|\bnames\b|idle_session))[^;]+;?\s*",
     re.I | re.S,
 ).fullmatch
 
@@ -51,11 +51,17 @@ class Learned:
     sets: dict[tuple[Scope, str], tuple[Scope, Effects]] = field(default_factory=dict)
 
 
+def _learned(session: Session) -> Learned:
+    if session.learned is None:
+        session.learned = Learned()
+    return session.learned
+
+
 class Setup:
     """The calls of one lease. The pool's reset undoes them, as it would any borrower's."""
 
-    def __init__(self, learned: Learned) -> None:
-        self._learned = learned
+    def __init__(self) -> None:
+        self._missed: set[tuple[Any, ...]] = set()
         self._calls: Codecs = {}
         self._types: dict[tuple[str, str], private.FoundType] = {}
 
@@ -63,23 +69,26 @@ class Setup:
         self, conn: private.Connection, method: str, typename: str, options: dict[str, Any]
     ) -> None:
         """Call `set_type_codec` or `set_builtin_type_codec`."""
-        session, known = conn.session, self._learned.codecs
+        session, known = conn.session, _learned(conn.session).codecs
         call = functools.partial(getattr(conn, method), typename, **options)
         if session.codecs != self._calls:  # other codecs have been set
             return await call()  # type: ignore[no-any-return]
         schema = options.get("schema", "public")
         key = (method, schema, typename, options.get("format"), options.get("codec_name"))
-        if key not in known:
+        # Whoever asks again for a type that was missing may have created it.
+        codec = None if key in self._missed else known.get(key)
+        if isinstance(codec, str):
+            self._missed.add(key)
+            raise ValueError(codec)
+        if codec is None:
             try:
                 await call()
             except ValueError as error:
                 if type(error) is ValueError:  # pgvector asks for types that older versions lack
+                    self._missed.add(key)
                     known[key] = str(error)
                 raise
-            known[key] = _Codec(await private.find_type(conn, typename, schema))
-        codec = known[key]
-        if isinstance(codec, str):
-            raise ValueError(codec)
+            codec = known[key] = _Codec(await private.find_type(conn, typename, schema))
         codec.options = options
         if "encoder" in options:
             options = {**options, "encoder": codec.encode, "decoder": codec.decode}
@@ -106,7 +115,7 @@ class Setup:
         return sql.isascii() and _is_set(sql) is not None
 
     async def run(self, conn: private.Connection, sql: str) -> str:
-        session, known = conn.session, self._learned.sets
+        session, known = conn.session, _learned(conn.session).sets
         plans, pipeline = session.plans, session.pipeline
         if plans is None or plans.always_checks or session.awaited_because:
             return await conn.execute(sql)

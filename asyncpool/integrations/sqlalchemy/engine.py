@@ -38,7 +38,8 @@ class AsyncConnection(base.AsyncConnection):
         conn = self.sync_connection
         if type_ is None and conn is not None and (checkout := _plain_checkout(conn)):
             if checkout.is_idle():
-                return conn.close()
+                conn.close()
+                return await asyncio.sleep(0)  # as SQLAlchemy would: the block may have had no wait
             if conn.in_transaction() and (send_rollback := checkout.defer_rollback()):
                 try:
                     conn.close()

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -19,7 +18,7 @@ from asyncpool import Lease, Pool
 from asyncpool.base.handle import bind
 from asyncpool.drivers.asyncpg import AsyncpgConnector
 from asyncpool.drivers.asyncpg.private import Connection
-from asyncpool.drivers.asyncpg.setup import Learned, Setup
+from asyncpool.drivers.asyncpg.setup import Setup
 from asyncpool.drivers.asyncpg.statements import Columns, PrivateStatements, Result
 from asyncpool.integrations.sqlalchemy.checkout import Checkout, LeasingDialect
 from asyncpool.integrations.sqlalchemy.private import (
@@ -111,9 +110,7 @@ class _DriverConnection:
         """Call a method of `Setup`."""
         await self._reload_if_changed()
         if self.setup is None:
-            if self._lease.conn is None:
-                raise self._lease.released_error()
-            self.setup = Setup(self._dialect.learned.setdefault(self._lease.conn, Learned()))
+            self.setup = Setup()
         return await self._lease.call(functools.partial(operation, self.setup), *args)
 
     def transaction(self, *, readonly: bool = False, isolation: Any = None, **mode: Any) -> Any:
@@ -155,7 +152,6 @@ class _DriverConnection:
         dialect, changed_at = self._dialect, schema_changed_at(self._dialect)
         if dialect.schema_loaded_at != changed_at:
             await self._handle.reload_schema_state()  # on every connection of the pool
-            dialect.learned.clear()
             dialect.schema_loaded_at = changed_at
 
 
@@ -253,7 +249,6 @@ class Dialect(LeasingDialect, base.PGDialect_asyncpg):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.statements = PrivateStatements()
-        self.learned: weakref.WeakKeyDictionary[Connection, Learned] = weakref.WeakKeyDictionary()
         self.schema_loaded_at = schema_changed_at(self)
 
     def wrap(self, lease: Lease[Any], handle: Any) -> Checkout:
