@@ -23,9 +23,10 @@ class ReadBatch(Protocol):
     ) -> bool:
         """Encode a read, or return False if it has to take a plain lease."""
 
-    async def send(self, on_reply: Callable[[int], object] | None) -> bool:
+    async def send(self, on_reply: Callable[[int], object] | None, *, flush: bool) -> bool:
         """Send the reads and await the reply. `on_reply` is told how many bytes have come.
 
+        With `flush`, the server sends each read's reply before it starts on the next.
         Returns False after an error that a plain lease may not meet, or would report better.
         """
 

@@ -6,15 +6,17 @@ from asyncpool.base.clock import NEVER
 
 # In the server's time: the mean under which a statement shares, and one run that stops that.
 _QUICK, _SLOW = 0.001, 0.01
+# Over a longer round trip than this, the server's time counts for less in proportion.
+_NEAR = 0.008
 # Past these, finding a reply among its neighbours' costs more than a lease would.
 _MOST_BYTES, _MOST_ROWS = 16 * 1024, 200
-# How many runs take a plain lease after a slow or large one, and after one that failed.
-_RUNS_AFTER_OUTLIER, _RUNS_AFTER_ERROR = 256, 16
+# After a slow, large or failed run, this many are plain. It grows if another such run comes soon.
+_FEWEST_PLAIN_RUNS, _MOST_PLAIN_RUNS, _GROWTH, _SOON = 2, 256, 4, 1000
 _RUNS_IN_MEAN = 64
 _MOST_PROFILES = 4096
 # A batch is late after this long and two round trips. One may be spent waiting for a reset.
 _LATE_AFTER = 0.02
-# The reads of a late batch are sent again, so the batches just after it may well be late too.
+# The same for a batch of reads that are sent again, and have waited once already.
 _LATE_AGAIN_AFTER = 0.005
 _ROUND_TRIP_GROWTH = 1.05
 
@@ -22,57 +24,70 @@ _ROUND_TRIP_GROWTH = 1.05
 class Profile:
     """One statement's recent runs."""
 
-    __slots__ = ("cost", "can_share", "plain_runs_left", "_runs")
+    __slots__ = (
+        *("cost", "can_share", "plain_runs_left"),
+        *("_runs", "_good_runs", "_penalty", "_plain_time"),
+    )
 
     def __init__(self) -> None:
         self.cost = 0.0  # the mean of the server's times
         self.can_share = False  # if not, it runs in a batch of one, and is measured again
         self.plain_runs_left = 0
         self._runs = 0
+        self._good_runs = _SOON  # since the last outlier
+        self._penalty = 0
+        self._plain_time = NEVER
 
     def note_run(self, cost: float, size: int) -> None:
         if cost > _SLOW or size > _MOST_BYTES:
             self.note_outlier()
             return
+        self._good_runs += 1
         if self._runs < _RUNS_IN_MEAN:
             self._runs += 1
         if cost > 0:  # the server's clock may have been set back
             self.cost += (cost - self.cost) / self._runs
         self.can_share = self.cost < _QUICK and not self.plain_runs_left
 
-    def note_outlier(self) -> None:
-        self.can_share, self.plain_runs_left = False, _RUNS_AFTER_OUTLIER
+    def note_plain_run(self, took: float, rows: int) -> None:
+        """This cannot tell the server's time from the network's, so it looks for a change."""
+        if took > _LATE_AFTER + 2 * self._plain_time or rows > _MOST_ROWS:
+            self.note_outlier()
+        elif self.can_share:
+            self._good_runs += 1
+        self._plain_time = took
 
-    def note_error(self) -> None:
-        self.can_share = False
-        self.plain_runs_left = max(self.plain_runs_left, _RUNS_AFTER_ERROR)
+    def note_outlier(self) -> None:
+        if self._good_runs >= _SOON:
+            self._penalty = _FEWEST_PLAIN_RUNS
+        elif not self.plain_runs_left:
+            self._penalty = min(self._penalty * _GROWTH, _MOST_PLAIN_RUNS)
+        self.can_share, self.plain_runs_left, self._good_runs = False, self._penalty, 0
 
 
 class Profiles(dict[int, Profile]):
-    """The statements that have worked as reads, by the hash of their text."""
+    """The statements that have been run as reads, by the hash of their text."""
 
     def __init__(self) -> None:
+        #: What the server's times are divided by, for `Profile.note_run`.
+        self.scale = 1.0
         self._round_trip = NEVER  # the least of late
-        self._wary_until = -NEVER
+        self._ceiling = NEVER  # for the next estimate
 
-    def late_after(self, now: float) -> float:
-        """How long a batch that is sent now may take."""
-        return (_LATE_AGAIN_AFTER if now < self._wary_until else _LATE_AFTER) + 2 * self._round_trip
+    def __missing__(self, key: int) -> Profile:
+        if len(self) >= _MOST_PROFILES:
+            self.clear()
+        profile = self[key] = Profile()
+        return profile
 
-    def note_late(self, now: float) -> None:
-        if now >= self._wary_until:
-            self._wary_until = now + _LATE_AGAIN_AFTER + 4 * self._round_trip
+    def late_after(self, is_resent: bool) -> float:
+        """How long a batch may take."""
+        return (_LATE_AGAIN_AFTER if is_resent else _LATE_AFTER) + 2 * self._round_trip
+
+    def note_late(self) -> None:
+        self._ceiling = NEVER  # it may be the network that has become slower
 
     def note_round_trip(self, took: float) -> None:
-        self._round_trip = min(max(took, 1e-4), self._round_trip * _ROUND_TRIP_GROWTH)
-
-    def note_plain_run(self, sql: str, took: float, rows: int) -> None:
-        """A plain lease cannot tell the server's time from the network's or the loop's."""
-        profile = self.get(hash(sql))
-        if profile is None:
-            if len(self) >= _MOST_PROFILES:
-                self.clear()
-            profile = self[hash(sql)] = Profile()
-        if took > _LATE_AFTER + 2 * self._round_trip or rows > _MOST_ROWS:
-            profile.note_outlier()
-        self._round_trip = min(took, self._round_trip)
+        self._round_trip = min(max(took, 1e-4), self._ceiling)
+        self._ceiling = self._round_trip * _ROUND_TRIP_GROWTH
+        self.scale = max(self._round_trip / _NEAR, 1.0)

@@ -19,7 +19,10 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.01, 0.5
 class Read:
     """One call of a reader."""
 
-    __slots__ = ("method", "sql", "args", "settings", "max_lag", "caller", "deadline", "losses")
+    __slots__ = (
+        *("method", "sql", "args", "settings", "max_lag"),
+        *("caller", "deadline", "losses", "batches"),
+    )
 
     method: FetchMethod
     sql: str
@@ -29,6 +32,7 @@ class Read:
     caller: FrameType
     deadline: float | None  # for getting a connection; the first source that is tried sets it
     losses: int  # how many attempts have raised `ReadLost`
+    batches: int  # how many it has been in, with no answer
 
     def time_left(self, now: float) -> float | None:
         """What remains of the acquire timeout, or None if there is no limit."""
@@ -90,7 +94,7 @@ class Reader:
         read.settings = self._settings
         read.max_lag = self._max_lag
         read.deadline = None
-        read.losses = 0
+        read.losses = read.batches = 0
         # Run as a task of its own, a method has no caller but the loop, or none at all.
         frame = _getframe(1)
         read.caller = frame.f_back or frame

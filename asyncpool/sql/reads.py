@@ -25,7 +25,7 @@ class Reads:
         self._connector = cast("SqlConnector[Any]", engine.state.connector)
         self._run: Callable[[Read], Awaitable[Any]] = self._on_lease
         if getattr(type(self._connector), "new_batch", _NO_BATCHES) is not _NO_BATCHES:
-            self._run = Sharing(self._state, self, self._connector.new_batch).run
+            self._run = Sharing(self._state, self, self._connector).run
 
     def now(self) -> float:
         return self._state.clock.now()

@@ -30,13 +30,17 @@ class FakeBatch:
         self.reads.append(args)
         return True
 
-    async def send(self, on_reply):
+    async def send(self, on_reply, flush):
         self.connector.batches.append((self.conn.number, len(self.reads)))
         await self.conn.round_trip()
         self.conn.dirty = True
-        await asyncio.sleep(ROUND_TRIP + sum(seconds for _, seconds, _ in self.reads))
+        await asyncio.sleep(self.connector.round_trip)
+        if not flush:
+            await asyncio.sleep(sum(seconds for _, seconds, _ in self.reads))
         await self.conn.round_trip()
         for value, seconds, size in self.reads:
+            if flush:
+                await asyncio.sleep(seconds)
             if size is Refused:
                 return False
             self.finished.append(([(value,)], seconds, size))
@@ -63,13 +67,14 @@ class BatchingConnector(FakeConnector):
         super().__init__()
         self.batches = []
         self.most_bytes = 0
+        self.round_trip = ROUND_TRIP
 
     def new_batch(self, conn):
         return FakeBatch(conn, self)
 
     async def fetchval(self, conn, sql, args):
         value, seconds, size = args
-        await conn.query(ROUND_TRIP + seconds)
+        await conn.query(self.round_trip + seconds)
         if size is Refused:
             raise Refused(value)
         return value
@@ -103,6 +108,22 @@ async def test_a_burst_takes_a_few_round_trips_on_two_connections():
     assert max(depth for _, depth in connector.batches) == 128
 
 
+@pytest.mark.parametrize("seconds", [QUICK, 0.002])
+@virtual
+async def test_the_first_burst_on_a_distant_server_shares(seconds):
+    pool, connector = await full_pool(BatchingConnector(), max_size=1)
+    connector.round_trip = 0.05
+    took = await timed(asyncio.gather(*(read(pool, n, seconds) for n in range(100))))
+    assert took < 100 * seconds + 12 * 0.05
+
+
+@virtual
+async def test_sharing_goes_on_when_the_round_trip_grows():
+    pool, connector = await warm_pool(max_size=2)
+    connector.round_trip = 0.05
+    assert await timed(asyncio.gather(*(read(pool) for _ in range(200)))) < 8 * 0.05
+
+
 @virtual
 async def test_every_read_is_counted_and_told_to_listeners():
     pool, _ = await warm_pool(max_size=2)
@@ -128,14 +149,14 @@ async def test_a_batch_shows_among_the_holders():
     assert shared.label == "19 reads"
 
 
-@pytest.mark.parametrize("position", [1, 20, 39])
-@pytest.mark.parametrize(("sql", "size"), [("usual", 5), ("other", 2)])
+@pytest.mark.parametrize("position", [1, 20, 99])
+@pytest.mark.parametrize(("sql", "size"), [("usual", 5), ("usual", 2), ("other", 2)])
 @virtual
 async def test_nobody_waits_behind_a_read_that_blocks(position, sql, size):
     pool, _ = await warm_pool(max_size=size)
     for _ in range(2):
         await read(pool, sql=sql)
-    reads = [read(pool, 0, 60, sql=sql) if n == position else read(pool) for n in range(40)]
+    reads = [read(pool, 0, 60, sql=sql) if n == position else read(pool) for n in range(100)]
     reads = [spawn(timed(each)) for each in reads]
     blocked = reads.pop(position)
     assert max(await asyncio.gather(*reads)) < 0.05
@@ -150,14 +171,38 @@ async def test_a_slow_statement_spreads_over_the_connections():
 
 
 @virtual
-async def test_a_statement_shares_again_some_time_after_a_slow_run():
-    pool, connector = await warm_pool(max_size=2)
+async def test_quick_reads_get_past_more_blocked_ones_than_there_are_connections():
+    pool, _ = await warm_pool(max_size=2)
+    await read(pool, sql="other")
+    reads = [read(pool, 0, 60, sql="other") if n % 10 == 5 else read(pool) for n in range(50)]
+    reads = [spawn(timed(each)) for each in reads]
+    assert max(await asyncio.gather(*(t for n, t in enumerate(reads) if n % 10 != 5))) < 0.05
+
+
+@virtual
+async def test_a_statement_soon_shares_again_after_one_slow_run():
+    pool, _ = await warm_pool(max_size=2)
     await read(pool, seconds=1)
-    await asyncio.gather(*(read(pool) for _ in range(100)))
-    assert pool.stats().batched_reads == 0
-    for _ in range(4):
-        await asyncio.gather(*(read(pool) for _ in range(100)))
-    assert connector.batches[-1][1] > 90
+    assert await timed(asyncio.gather(*(read(pool) for _ in range(100)))) < 5 * ROUND_TRIP
+
+
+@virtual
+async def test_a_statement_that_is_often_slow_stops_sharing():
+    pool, _ = await warm_pool(max_size=5)
+    for _ in range(10):
+        before = pool.stats().batched_reads
+        await asyncio.gather(*(read(pool, 0, QUICK if n % 20 else 0.05) for n in range(1, 101)))
+    assert pool.stats().batched_reads == before
+
+
+@virtual
+async def test_a_read_that_fails_late_gives_its_own_error():
+    pool, _ = await full_pool(BatchingConnector(), max_size=1, acquire_timeout=1)
+    failing = await started(read(pool, 0, 2, Refused))
+    await asyncio.sleep(1.5)
+    spawn(use(pool, 10))
+    with pytest.raises(Refused):
+        await failing
 
 
 @virtual

@@ -21,7 +21,7 @@ def frame(kind: bytes, body: bytes = b"") -> bytes:
     return kind + (len(body) + 4).to_bytes(4) + body
 
 
-SYNC = frame(b"S")
+SYNC, FLUSH = frame(b"S"), frame(b"H")
 _EXECUTE = frame(b"E", bytes(5))
 
 

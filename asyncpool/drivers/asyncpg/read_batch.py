@@ -51,6 +51,7 @@ _header = struct.Struct("!BI").unpack_from
 _microseconds = struct.Struct("!11xq").unpack_from  # in the row of `finish`
 _ROW, _ERROR = b"DE"
 _COMPLETIONS = b"Cs"  # the second ends a `fetchrow` that has its row
+_MOST_BYTES_KEPT = 16 * 1024  # a transcoder holds on to its last reply
 # A timeout or a deadlock has taken too long to be met a second time.
 _FINAL_ERRORS = ("57014", "55P03", "40P01")
 
@@ -59,7 +60,7 @@ class AsyncpgReadBatch:
     """A `ReadBatch` on a connection that `can_batch`."""
 
     __slots__ = (
-        *("size", "is_observed", "_session", "_spares", "_loggers", "_found", "_messages"),
+        *("size", "is_observed", "_session", "_spares", "_loggers", "_found", "_requests"),
         *("_reads", "_reply", "_ending", "_sql"),
     )
 
@@ -75,7 +76,7 @@ class AsyncpgReadBatch:
         self.is_observed = bool(self._loggers) or private.are_fetches_traced()
         self.size = 0
         self._found: dict[object, Cached | None] = {}
-        self._messages: list[bytes | memoryview] = []
+        self._requests: list[bytes] = []
         self._reads: list[tuple[Transcoder, int, int]] = []  # with its settings' count and its size
         self._reply = bytearray()
 
@@ -96,7 +97,7 @@ class AsyncpgReadBatch:
             request = transcoder.encode(cached.statement, args, 0 if method == "fetch" else 1)
         except Exception:  # a plain lease will say what is wrong
             return False
-        self._messages += (ahead, request, _BETWEEN)
+        self._requests.append(ahead + request)
         size = len(ahead) + len(request)
         self._reads.append((transcoder, len(texts), size))
         self.size += size
@@ -124,7 +125,7 @@ class AsyncpgReadBatch:
             for name, value in settings.items()
         )
 
-    async def send(self, on_reply: Callable[[int], object] | None) -> bool:
+    async def send(self, on_reply: Callable[[int], object] | None, *, flush: bool) -> bool:
         session, pipeline, reply = self._session, self._session.pipeline, self._reply
         if not pipeline.is_idle:  # then the next bytes may not be the start of a message
             return False
@@ -136,10 +137,11 @@ class AsyncpgReadBatch:
 
         start = _BEGIN if session.statements.has_batch_statements else _PREPARE + _BEGIN
         undo = map(messages.statement, self._ending[1:])
-        pipeline.ahead = b"".join([start, *self._messages[:-1], _END, *undo])
+        between = _BETWEEN + messages.FLUSH if flush else _BETWEEN
+        pipeline.ahead = b"".join([start, between.join(self._requests), _END, *undo])
         session.read_ending = self._ending
         pipeline.on_data = receive
-        self._messages.clear()
+        self._requests.clear()
         try:
             await session.protocol.close_portal("", None)  # the least request that has a Sync
         except asyncpg.PostgresError as error:
@@ -158,17 +160,18 @@ class AsyncpgReadBatch:
         return session.pipeline.is_ready or session.conn.is_closed() or has_input(session.fileno)
 
     def answers(self) -> Iterator[tuple[Rows, float, int]]:
-        reply = bytes(self._reply)
-        self._reply.clear()
+        reply, self._reply = self._reply, bytearray()
         ends, last_rows = _completions(reply)
+        view = memoryview(reply)
         before = 0  # the statement that began this read's transaction
         for transcoder, settings, size in self._reads:
             before += settings
             if before + 2 >= len(ends):
                 break
             start, end = ends[before], ends[before + 1]
-            rows = transcoder.decode(reply[start:end])
-            self._spares.append(transcoder)
+            rows = transcoder.decode(view[start:end])
+            if end - start <= _MOST_BYTES_KEPT:
+                self._spares.append(transcoder)
             yield rows, _microseconds(reply, last_rows[before + 2])[0] / 1e6, size + end - start
             before += 3
 
@@ -211,7 +214,7 @@ def can_batch(conn: private.Connection) -> bool:
     )
 
 
-def _completions(reply: bytes) -> tuple[list[int], list[int]]:
+def _completions(reply: bytearray) -> tuple[list[int], list[int]]:
     """For each statement that completed: where its reply ends, and where the last row starts."""
     ends, last_rows = [], []
     at = last_row = 0

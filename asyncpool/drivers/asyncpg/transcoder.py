@@ -40,9 +40,9 @@ class Transcoder:
         written, self._written = self._written, None
         return written[: -len(SYNC)]  # type: ignore[no-any-return]
 
-    def decode(self, reply: bytes) -> Rows:
+    def decode(self, reply: memoryview) -> Rows:
         """The rows in the reply to those messages, or None if a codec has failed."""
-        self._protocol.data_received(reply + _READY)
+        self._protocol.data_received(b"".join((reply, _READY)))
         rows, self._rows = self._rows, None
         return rows
 

@@ -1,6 +1,7 @@
 """Reads that share a connection, on a real server."""
 
 import asyncio
+import contextvars
 import json
 import random
 
@@ -33,15 +34,19 @@ RUNNING = "select count(*) from pg_stat_activity where wait_event = 'PgSleep' an
 @pytest.fixture(autouse=True)
 def any_speed(monkeypatch):
     """A busy machine must not decide what is shared."""
-    for limit in ("_QUICK", "_SLOW", "_LATE_AFTER"):
+    for limit in ("_QUICK", "_SLOW", "_LATE_AFTER", "_LATE_AGAIN_AFTER"):
         monkeypatch.setattr(profiles, limit, 30)
     for limit in ("_SHORT_BATCH", "_LONGEST_BATCH"):
-        monkeypatch.setattr(f"asyncpool.sql.sharing.{limit}", 30)
+        monkeypatch.setattr(f"asyncpool.sql.shared_lease.{limit}", 30)
 
 
 @pytest.fixture
 def late_soon(monkeypatch):
-    return lambda: monkeypatch.setattr(profiles, "_LATE_AFTER", 0.02)
+    def shorten():
+        for limit in ("_LATE_AFTER", "_LATE_AGAIN_AFTER"):
+            monkeypatch.setattr(profiles, limit, 0.02)
+
+    return shorten
 
 
 @pytest.fixture
@@ -91,6 +96,22 @@ async def test_each_method_gives_what_the_bare_driver_does(postgres_url, other):
         assert got == [await getattr(other, m)(sql, *args) for m, *args in calls]
         assert type(got[1][0]) is type(got[5]) is Row
         assert pool.stats().batched_reads - before >= len(calls) - 2
+
+
+async def test_an_argument_is_encoded_in_its_callers_context(postgres_url):
+    tenant = contextvars.ContextVar("tenant", default=0)
+
+    async def init(conn):
+        options = {"encoder": lambda _: str(tenant.get()), "decoder": int, "schema": "pg_catalog"}
+        await conn.set_type_codec("json", **options)
+
+    async def request(n):
+        tenant.set(n)
+        return await pool.reader().fetchval("select $1::json", "unused")
+
+    async with asyncpool.create_pool(postgres_url, max_size=1, init=init) as pool:
+        assert await asyncio.gather(*map(request, range(20))) == list(range(20))
+        assert pool.stats().batched_reads > 10
 
 
 @pytest.mark.parametrize(
