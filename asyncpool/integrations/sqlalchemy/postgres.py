@@ -19,10 +19,9 @@ from asyncpool.base.handle import bind
 from asyncpool.drivers.asyncpg import AsyncpgConnector
 from asyncpool.drivers.asyncpg.private import Connection
 from asyncpool.drivers.asyncpg.setup import Setup
-from asyncpool.drivers.asyncpg.statements import Columns, PrivateStatements, Result
+from asyncpool.drivers.asyncpg.statements import Columns, PrivateStatements
 from asyncpool.integrations.sqlalchemy.checkout import Checkout, LeasingDialect
 from asyncpool.integrations.sqlalchemy.private import (
-    Cursor,
     forget_transaction,
     schema_changed_at,
     transaction_of,
@@ -42,24 +41,34 @@ def _connector(pool: Pool[Any]) -> AsyncpgConnector:
 
 
 class _Query(NamedTuple):
-    """SQLAlchemy's streaming cursor passes this to `prepare` unread, in place of the SQL."""
+    """SQLAlchemy's cursors pass this to `prepare` unread, in place of the SQL."""
 
     sql: str
     args: Sequence[Any]
+    is_streamed: bool
 
 
 @dataclass(slots=True)
-class _Stream:
-    """What SQLAlchemy takes for a prepared statement, and then for its cursor. It is open."""
+class _Result:
+    """What SQLAlchemy takes for a prepared statement. It has run already.
+
+    The driver may prepare a statement anew after a migration, so only then are its columns known.
+    """
 
     _columns: Columns
-    fetch: Callable[[int], Awaitable[Any]]
+    _rows: Any  # a cursor, if they are streamed
+    _status: bytes | None = None
 
     def get_attributes(self) -> Columns:
         return self._columns
 
-    async def cursor(self, *args: Any) -> _Stream:
-        return self
+    def get_statusmsg(self) -> str:
+        return (self._status or b"").decode()
+
+    async def fetch(self, *args: Any) -> Any:
+        return self._rows
+
+    cursor = fetch
 
 
 @dataclass(slots=True)
@@ -122,18 +131,15 @@ class _DriverConnection:
     async def prepare(self, query: _Query | str, **options: Any) -> Any:
         if isinstance(query, str):  # not from a cursor
             return await self._handle.prepare(query, **options)
-        statements = self._dialect.statements
-        columns, cursor = await self._run(statements.open_cursor, *query)
-        return _Stream(columns, functools.partial(self._run, statements.fetch, columns, cursor))
-
-    def run_statement(self, sql: str, args: Sequence[Any]) -> Awaitable[Result]:
+        statements, (sql, args, is_streamed) = self._dialect.statements, query
+        if is_streamed:
+            columns, cursor = await self._run(statements.open_cursor, sql, args)
+            fetch = functools.partial(self._run, statements.fetch, columns, cursor)
+            return _Result(columns, SimpleNamespace(fetch=fetch))
         if self.is_in_setup and not args and Setup.takes(sql):
-            return self._run_set(sql)
-        return self._run(self._dialect.statements.execute, sql, args)
-
-    async def _run_set(self, sql: str) -> Result:
-        await self.set_up(Setup.run, sql)
-        return (), [], None
+            await self.set_up(Setup.run, sql)
+            return _Result((), [])
+        return _Result(*await self._run(statements.execute, sql, args))
 
     async def executemany(self, sql: str, rows: Sequence[Any]) -> None:
         await self._run(self._dialect.statements.executemany, sql, rows)
@@ -181,11 +187,18 @@ def _setup_handle_type(handle_type: Any) -> Any:
     return SetupHandle
 
 
+class _Cursor(base.AsyncAdapt_asyncpg_cursor):
+    __slots__ = ()
+
+    def execute(self, operation: str, parameters: Any = None) -> None:
+        super().execute(_Query(operation, parameters or (), False))
+
+
 class _StreamingCursor(base.AsyncAdapt_asyncpg_ss_cursor):
     __slots__ = ()
 
     def execute(self, operation: str, parameters: Any = None) -> None:
-        super().execute(_Query(operation, parameters or ()))
+        super().execute(_Query(operation, parameters or (), True))
 
 
 class _Connection(Checkout, base.AsyncAdapt_asyncpg_connection):
@@ -238,7 +251,7 @@ class _Connection(Checkout, base.AsyncAdapt_asyncpg_connection):
         return conn if is_own and not self.lease.in_flight else None
 
     def cursor(self, server_side: bool = False) -> Any:
-        return _StreamingCursor(self) if server_side else Cursor(self)
+        return _StreamingCursor(self) if server_side else _Cursor(self)
 
 
 class Dialect(LeasingDialect, base.PGDialect_asyncpg):

@@ -1,35 +1,22 @@
 """Every private name of SQLAlchemy that the engine depends on."""
 
-# SQLAlchemy has no annotations for its asyncpg adapter.
-# mypy: disable-error-code="no-untyped-call"
-
 from __future__ import annotations
 
-import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import sqlalchemy
 from greenlet import getcurrent  # type: ignore[import-untyped]
-from sqlalchemy.dialects.postgresql.asyncpg import (
-    AsyncAdapt_asyncpg_connection,
-    AsyncAdapt_asyncpg_cursor,
-    PGDialect_asyncpg,
-)
+from sqlalchemy.dialects.postgresql.asyncpg import AsyncAdapt_asyncpg_connection, PGDialect_asyncpg
 from sqlalchemy.ext.asyncio import result
 from sqlalchemy.pool import NullPool, PoolProxiedConnection, base
-from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util import greenlet_spawn
 
 for _owner, _name in (
     (base, "_ConnectionRecord"),
     (result, "_ensure_sync_result"),
     (NullPool, "_create_connection"),
     (NullPool, "_invalidate"),
-    (AsyncAdapt_asyncpg_cursor, "_adapt_connection"),
-    (AsyncAdapt_asyncpg_cursor, "_rows"),
-    (AsyncAdapt_asyncpg_connection, "_execute_mutex"),
-    (AsyncAdapt_asyncpg_connection, "_handle_exception"),
-    (AsyncAdapt_asyncpg_connection, "_start_transaction"),
     (AsyncAdapt_asyncpg_connection, "_transaction"),
     (PGDialect_asyncpg, "_invalidate_schema_cache_asof"),
 ):
@@ -42,7 +29,6 @@ for _owner, _name in (
 
 #: The last step of `AsyncConnection.execute`, given its result and the method.
 finish_execute: Callable[[Any, Any], Awaitable[Any]] = result._ensure_sync_result
-_row_count = re.compile(rb"(?:SELECT|UPDATE|DELETE|INSERT \d+) (\d+)").match
 
 
 class _Record(base._ConnectionRecord):
@@ -80,46 +66,6 @@ class BasePool(NullPool):
         self, connection: PoolProxiedConnection, exception: Any = None, _checkin: bool = True
     ) -> None:
         self.on_disconnect(connection.dbapi_connection)  # the caller invalidates that one
-
-
-class Cursor(AsyncAdapt_asyncpg_cursor):
-    """Runs a statement in one step, where SQLAlchemy's cursor prepares it and then fetches.
-
-    The driver may prepare a statement anew after a migration, so only then are its columns known.
-    """
-
-    __slots__ = ("description", "rowcount")  # which later versions make read-only
-
-    description: Any
-    rowcount: int
-
-    def __init__(self, adapter: Any) -> None:
-        super().__init__(adapter)
-        self.description, self.rowcount = None, -1
-
-    def execute(self, operation: str, parameters: Any = None) -> None:
-        columns, rows, status = await_only(_execute(self._adapt_connection, operation, parameters))
-        self.description = [
-            (name, kind.oid, None, None, None, None, None) for name, kind in columns
-        ] or None
-        count = _row_count(status or b"")
-        self.rowcount = int(count[1]) if count else -1
-        self._rows.clear()
-        self._rows.extend(rows)
-
-    def executemany(self, operation: str, seq_of_parameters: Any) -> None:
-        self.description = None
-        super().executemany(operation, seq_of_parameters)
-
-
-async def _execute(adapter: Any, sql: str, args: Any) -> Any:
-    async with adapter._execute_mutex:
-        if adapter._transaction is None:
-            await adapter._start_transaction()
-        try:
-            return await adapter.driver.run_statement(sql, args or ())
-        except Exception as error:
-            adapter._handle_exception(error)
 
 
 async def new_greenlet(function: Callable[..., Any]) -> Any:
