@@ -62,7 +62,8 @@ _FITS |= {f"{name}[]": _for_array(name, fits) for name, fits in _FITS.items()}
 
 def is_encoding_error(error: asyncpg.PostgresError) -> bool:
     """Whether asyncpg, and not the server, has refused an argument."""
-    return isinstance(error, asyncpg.DataError) and error.severity is None
+    is_own = isinstance(error, asyncpg.DataError) and error.severity is None
+    return is_own and str(error).startswith("invalid input")  # a decoder's comes after the run
 
 
 def is_outdated(error: asyncpg.PostgresError) -> bool:

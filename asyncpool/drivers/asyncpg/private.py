@@ -14,6 +14,7 @@ from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
 import asyncpg
+from asyncpg import connect_utils
 from asyncpg.protocol import protocol
 from asyncpg.types import Type
 
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
         def _check_open(self) -> None: ...
         def _maybe_gc_stmt(self, statement: Statement) -> None: ...
         async def _cleanup_stmts(self) -> None: ...
-        def _cancel_current_command(self, *waiters: object) -> None: ...
+        def _cancel_current_command(self, *waiters: asyncio.Future[None]) -> None: ...
         def _get_statement(self, *args: Any, **options: Any) -> Awaitable[Statement]: ...
         def _execute(self, *args: Any, **options: Any) -> Awaitable[Any]: ...
         def _executemany(self, *args: Any, **options: Any) -> Awaitable[Any]: ...
@@ -65,6 +66,7 @@ _NAMES = {
         _executemany _do_execute _copy_in _copy_out _unwrap _drop_global_statement_cache
         _drop_global_type_cache _stmt_exclusive_section _Connection__execute _introspect_types
         _introspect_type _addr _params""",
+    connect_utils: "_cancel",
     protocol: "NO_TIMEOUT",
     protocol.Protocol: "_wait_for_cancellation _on_waiter_completed",
     protocol.PreparedStatementState: "_get_parameters _get_attributes _init_types",
@@ -240,9 +242,9 @@ class Connection(_Base):
         await self.session.runner.before(query, timeout)
         return await super()._copy_out(query, output, timeout)
 
-    def _cancel_current_command(self, *waiters: object) -> None:
+    def _cancel_current_command(self, *waiters: asyncio.Future[None]) -> None:
         super()._cancel_current_command(*waiters)
-        self.session.watch_cancel()
+        self.session.watch_cancel(waiters[0])
 
     def _unwrap(self) -> object:
         return self.session.listening_handle or self
@@ -450,6 +452,18 @@ def set_listeners(conn: Connection, to: Listeners) -> None:
 
 async def wait_for_cancellation(driver_protocol: DriverProtocol) -> None:
     await driver_protocol._wait_for_cancellation()
+
+
+async def request_cancel(conn: Connection) -> None:
+    """Send a cancel request of which asyncpg's protocol object knows nothing."""
+    key: Any = conn.session.protocol
+    await cast(Any, connect_utils)._cancel(
+        loop=conn._loop,
+        addr=conn._addr,
+        params=conn._params,
+        backend_pid=key.backend_pid,
+        backend_secret=key.backend_secret,
+    )
 
 
 def feign_rollback(driver_protocol: Any) -> None:

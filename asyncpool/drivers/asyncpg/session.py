@@ -15,6 +15,7 @@ import asyncpg
 from asyncpool.drivers import postgres
 from asyncpool.drivers.asyncpg import messages, private
 from asyncpool.drivers.asyncpg.cache import StatementCache
+from asyncpool.drivers.asyncpg.cancel import finish_cancel
 from asyncpool.drivers.asyncpg.pipeline import Pipeline
 from asyncpool.drivers.asyncpg.runner import Runner
 from asyncpool.drivers.postgres.plans import DISCARD_PLANS, HAS_TEMP, TEMP_QUERY, Effect, Plans
@@ -183,17 +184,10 @@ class Session(PostgresSession):
     def is_cancelling(self) -> bool:
         return self.cancel_watch is not None and not self.cancel_watch.done()
 
-    def watch_cancel(self) -> None:
-        """Bound the wait for a cancel, which asyncpg would keep up for ever on a silent network."""
-
-        async def watch() -> None:
-            try:
-                async with asyncio.timeout(self.cancel_timeout):
-                    await private.wait_for_cancellation(self.protocol)
-            except Exception:
-                self.abort()
-
-        self.cancel_watch = asyncio.get_running_loop().create_task(watch(), context=Context())
+    def watch_cancel(self, sent: asyncio.Future[None]) -> None:
+        """Follow a cancel that asyncpg has begun. `sent` is done once the server has it."""
+        watch = finish_cancel(self, sent, is_read=bool(self.read_ending))
+        self.cancel_watch = asyncio.get_running_loop().create_task(watch, context=Context())
 
     async def wait_for_cancel(self, timeout: float | None = None) -> None:
         """Wait until any cancelled statement has ended, and raise if the connection has."""

@@ -237,6 +237,48 @@ async def test_an_abandoned_read_stops_and_takes_no_other_along(pool, other, lat
     assert pool.stats().connects == 3
 
 
+@pytest.mark.parametrize("is_shared", [True, False])
+async def test_a_cancel_that_has_no_effect_is_repeated(pool, other, late_soon, is_shared):
+    await warm(pool, ACT, 0, None)
+    database = await other.fetchval("select current_database()")
+    # To the pool, this is as if the request had come between two statements.
+    code = """do $x$ begin perform pg_sleep(100);
+        exception when query_canceled then perform pg_sleep(100); end $x$"""
+    if is_shared:
+        late_soon()
+    reads = (
+        burst(pool, code) if is_shared else [asyncio.create_task(pool.reader().fetch(ACT, 0, code))]
+    )
+    abandoned = reads.pop(len(reads) // 2)
+    await eventually(lambda: other.fetchval(RUNNING, database))
+    abandoned.cancel()
+    await asyncio.gather(*reads)
+    await eventually(lambda: pool.stats().idle == 3)
+    assert await other.fetchval(RUNNING, database) == 0
+    assert pool.stats().connects == 3
+
+
+async def test_a_read_whose_decoder_fails_is_not_run_again_unguarded(postgres_url):
+    seen = []
+
+    def decode(text):
+        seen.append(text)
+        if len(seen) > 2:
+            raise asyncpg.DataError("not a document")
+
+    async def init(conn):
+        await conn.set_type_codec("json", encoder=str, decoder=decode, schema="pg_catalog")
+
+    sql = "select to_json(current_user)"
+    async with asyncpool.create_pool(postgres_url, max_size=1, init=init) as pool:
+        reader = pool.reader({"role": "pg_monitor"})
+        for _ in range(2):
+            await reader.fetch(sql)
+        with pytest.raises(asyncpg.DataError):
+            await reader.fetch(sql)
+    assert set(seen) == {'"pg_monitor"'}
+
+
 async def test_a_batch_whose_connection_dies_is_sent_again(pool, other):
     await warm(pool, ACT, 0, None)
     await other.execute("select pg_advisory_lock(1)")
