@@ -156,12 +156,11 @@ class Session(PostgresSession):
             statements.append(messages.statement(DISCARD_PLANS))
         return statements
 
-    def try_rollback(self, send: bool = True) -> bool:
-        """Send a ROLLBACK now without awaiting it, or return False if it has to be awaited.
+    def try_rollback(self) -> bool:
+        """Roll back without awaiting the reply, or return False if it has to be awaited.
 
-        The session is then idle, and all that follows on it runs after the rollback. Other
-        sessions may still meet the transaction's locks until the message has reached the server.
-        Without `send`, the caller must call `pipeline.send_rollback` within a turn of the loop.
+        The session is then idle, and all that follows on it runs after the rollback. The locks stay
+        until the message is sent: call `pipeline.send_rollback` within a turn of the loop.
         """
         pipeline = self.pipeline
         if self.awaited_because or self.is_cancelling or not pipeline.is_ready:
@@ -171,8 +170,6 @@ class Session(PostgresSession):
             return False
         if not pipeline.is_idle:
             pipeline.defer_rollback()
-            if send:
-                pipeline.send_rollback()
         if self.plans is not None:
             self.plans.note(Effect.END, "")
         private.set_transaction(self.conn, None)

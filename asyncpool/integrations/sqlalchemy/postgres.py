@@ -219,7 +219,7 @@ class _Connection(Checkout, base.AsyncAdapt_asyncpg_connection):
         # The caller's next step may be on another connection, and must not meet these locks.
         if conn is None or conn.session.runner.may_hold_locks:
             return None
-        if not conn.session.try_rollback(send=False):
+        if not conn.session.try_rollback():
             return None
         forget_transaction(self)
         return conn.session.pipeline.send_rollback

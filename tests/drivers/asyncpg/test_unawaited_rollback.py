@@ -25,6 +25,7 @@ async def write_and_roll_back(conn, fails=False):
         with pytest.raises(asyncpg.DivisionByZeroError):
             await conn.execute("select 1 / 0")
     assert conn.session.try_rollback()
+    conn.session.pipeline.send_rollback()
     assert not conn.is_in_transaction()
 
 
