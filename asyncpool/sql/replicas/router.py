@@ -104,8 +104,8 @@ class Router:
                     tried = ()
                 elif needs_primary(error) and not primary.is_down:
                     tried, max_lag = tuple(self.replicas), 0
-                elif not (scope.expired() or isinstance(error, _TRY_ELSEWHERE)):
-                    raise
+                elif task in replica.visits and not isinstance(error, _TRY_ELSEWHERE):
+                    raise  # otherwise it was called away, though the error may have come first
             finally:
                 if replica is None:
                     self._fallbacks.pop(scope, None)

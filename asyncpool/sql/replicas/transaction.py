@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from types import TracebackType
 from typing import Self
 
 from asyncpool.base.connector import Conn
@@ -44,6 +45,26 @@ class RoutedTransaction(JoiningTransaction[Conn]):
         handle: Conn = await router.run(self._begin_on, self.lease, self._max_lag)
         return handle
 
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is not None or self._replica is None or self.lease.conn is None:
+            return await super().__aexit__(kind, error, traceback)
+        # A standby has nothing to commit, so its loss after the last statement is no failure.
+        lease = self.lease
+        self.forbid_join()
+        try:
+            async with asyncio.timeout(self._replica.silent_after) as deadline:
+                await lease.call(self.connector.commit)
+        except Exception:
+            if not (lease.is_broken or deadline.expired()):
+                raise
+        finally:
+            lease.end()
+
     async def _begin_on(self, replica: Replica | None, asked: Lease[Conn]) -> Conn:
         server = replica or self._router.primary
         self.lease = lease = self._lease_from(server.engine, asked)
@@ -57,6 +78,8 @@ class RoutedTransaction(JoiningTransaction[Conn]):
             await self.begin(handle)
             if replica is not None and replica.is_pooled:
                 await self._check(replica)
+            if replica is not None and lease.task not in replica.visits:
+                raise ReplicaChanged  # it has just been called away
         except BaseException as error:
             self.forbid_join()
             lease.end()
@@ -76,5 +99,3 @@ class RoutedTransaction(JoiningTransaction[Conn]):
                 await self.lease.call(replica.check)
         except TimeoutError:
             raise ReplicaChanged from None
-        if self.lease.task not in replica.visits:  # it has just been called away
-            raise ReplicaChanged

@@ -52,6 +52,25 @@ async def test_a_silent_replica_is_left_and_rejoins(cluster, driver, relay):
     standby.terminate_backends()
 
 
+@pytest.mark.parametrize("fault", ["black_hole", "drop_all"])
+async def test_a_replica_that_is_lost_after_a_transactions_last_statement(
+    cluster, driver, relay, fault
+):
+    standby = cluster.standbys[0]
+    link = relay(url_of(standby))
+    async with cluster.pool(driver, replicas=[link.url], stall_timeout=None) as pool:
+
+        async def ends_well_on_the_standby():
+            async with asyncio.timeout(5), pool.transaction(readonly=True) as conn:
+                if is_there := await value(conn, PORT) == standby.port:
+                    getattr(link, fault)()
+            return is_there
+
+        await eventually(ends_well_on_the_standby)
+        assert not pool.holders()
+        link.restore()
+
+
 async def test_a_slow_read_is_not_taken_for_silence(cluster):
     async with cluster.pool("asyncpg") as pool:
 
