@@ -6,15 +6,14 @@ waiting on another connection.
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from asyncpool.base.errors import PoolDeadlock
-from asyncpool.base.handle import Proxy, lease_of
 from asyncpool.base.stalls import Backend, StallProbe
-from asyncpool.core.diagnosis import awaiting_place, frames_of
+from asyncpool.core.diagnosis import awaiting_place
 from asyncpool.core.state import State
+from asyncpool.core.tasks import await_chains, is_shared, lease_awaited
 
 if TYPE_CHECKING:
     from asyncpool.core.lease import Lease
@@ -29,10 +28,10 @@ class LockWaits:
         self._state = state
         self._probe = probe
 
-    def could_deadlock(self, lease: Lease[Any]) -> bool:
-        """Tell whether the task of a lease has another."""
-        others = (other for other in self._state.bag.lent.values() if other is not lease)
-        return any(other.task is lease.task and not other.is_dedicated for other in others)
+    def could_deadlock(self) -> set[Lease[Any]]:
+        """The leases that are awaited by a task which has another."""
+        holders = (lease for lease in self._state.bag.lent.values() if not lease.is_dedicated)
+        return {lease for holder in holders for lease, _ in _awaited_by(holder)}
 
     async def update(
         self,
@@ -97,57 +96,35 @@ def _find_deadlock(
     blockers: Blockers, ours: Mapping[Backend, Lease[Any]], blocked: Mapping[Lease[Any], Backend]
 ) -> tuple[Lease[Any], Lease[Any]] | None:
     """A blocked lease, and the lease of the same task for which it waits in the end."""
-    waits_on: dict[Backend, Lease[Any]] = {}
-    for backend in {each for ahead in blockers.values() for each in ahead} & ours.keys():
-        holder = ours[backend]
-        if not holder.in_flight and (lease := _lease_awaited(holder.task, blocked)) is not None:
-            waits_on[backend] = lease
+    waits_on = {
+        backend: [
+            lease
+            for lease, tasks in _awaited_by(ours[backend])
+            if lease in blocked and not is_shared(ours[backend], tasks)
+        ]
+        for backend in {each for ahead in blockers.values() for each in ahead} & ours.keys()
+    }
 
     def reachable(start: Backend) -> Iterator[Backend]:
         queue, seen = [start], {start}
         for backend in queue:
             yield backend
-            if backend in waits_on and not _is_shared(ours[backend]):
-                ahead: Sequence[Backend] = [blocked[waits_on[backend]]]
+            if backend not in ours or ours[backend] in blocked:
+                ahead = blockers.get(backend, ())
             else:  # a statement of ours that has been failed, or has ended, waits no longer
-                is_free = backend in ours and ours[backend] not in blocked
-                ahead = () if is_free else blockers.get(backend, ())
+                ahead = [blocked[lease] for lease in waits_on.get(backend, ())]
             queue += (each for each in dict.fromkeys(ahead) if each not in seen)
             seen.update(ahead)
 
-    for backend, lease in waits_on.items():
-        if backend in reachable(blocked[lease]) and not _is_shared(ours[backend]):
-            return lease, ours[backend]
+    for backend, leases in waits_on.items():
+        for lease in leases:
+            if backend in reachable(blocked[lease]):
+                return lease, ours[backend]
     return None
 
 
-def _tasks_awaited(task: Any) -> list[Any]:
-    """A task, then the one that it awaits directly or through `wait_for`, and so on."""
-    tasks: list[Any] = []
-    while isinstance(task, asyncio.Task) and task not in tasks:
-        tasks.append(task)
-        frames = list(frames_of(task.get_coro()))
-        # Before Python 3.12, `wait_for` runs its argument in a task of its own.
-        is_limited = frames and frames[-1].f_code is asyncio.wait_for.__code__
-        task = frames[-1].f_locals.get("fut") if is_limited else getattr(task, "_fut_waiter", None)
-    return tasks
-
-
-def _lease_awaited(task: Any, leases: Mapping[Lease[Any], object]) -> Lease[Any] | None:
-    """The one of `leases` on which `task` awaits a call. Having borrowed it does not show that."""
-    for last in _tasks_awaited(task)[-1:]:
-        for frame in frames_of(last.get_coro()):
-            if frame.f_code.co_qualname == "Lease.track" and frame.f_locals["self"] in leases:
-                lease: Lease[Any] = frame.f_locals["self"]
-                return lease
-    return None
-
-
-def _is_shared(lease: Lease[Any]) -> bool:
-    """Tell whether another task has been given the handle, and so may yet commit or release."""
-    return any(
-        issubclass(type(value), Proxy) and lease_of(value) is lease
-        for task in asyncio.all_tasks().difference(_tasks_awaited(lease.task))
-        for frame in frames_of(task.get_coro())
-        for value in frame.f_locals.values()
-    )
+def _awaited_by(holder: Lease[Any]) -> Iterator[tuple[Lease[Any], Sequence[Any]]]:
+    """The calls that the task of an idle lease waits for, each with the tasks in between."""
+    for tasks in () if holder.in_flight else await_chains(holder.task):
+        if (lease := lease_awaited(tasks[-1])) is not None:
+            yield lease, tasks

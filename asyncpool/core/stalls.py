@@ -36,6 +36,7 @@ class Stall:
     entry: Entry
     conn: Any
     progress: object
+    seen_at: float
     alive_at: float  # the last sign of life
     address: Hashable = None  # set before its first look
     looked_at: float = -NEVER
@@ -105,7 +106,7 @@ class StallMonitor:
             if (progress := self._probe.progress(entry.conn)) is not None:
                 stall = before.get(lease)
                 if stall is None or stall.progress != progress:
-                    stall = Stall(entry, entry.conn, progress, self._time)
+                    stall = Stall(entry, entry.conn, progress, self._time, self._time)
                 self._stalls[lease] = stall
         for lease in list(state.lock_waits):
             if lease not in self._stalls or self._stalls[lease] is not before.get(lease):
@@ -160,8 +161,7 @@ class StallMonitor:
         elif self._time - self._looked_at < soon:
             return
         else:
-            due = [stall for lease, stall in self._stalls.items() if self._is_due(lease, soon)]
-            if not due:
+            if not (due := self._due(soon)):
                 return
             first = min(due, key=lambda stall: stall.looked_at)
             first.address = self._probe.address(first.conn)
@@ -174,13 +174,15 @@ class StallMonitor:
             for stall in self._at(first.address).values():
                 stall.looked_at = self._time
 
-    def _is_due(self, lease: Lease[Any], soon: float) -> bool:
-        stall = self._stalls[lease]
-        if stall.looked_at == -NEVER:
-            return self._time - stall.alive_at >= soon
-        if self._lock_waits.could_deadlock(lease):
-            return True
-        return self._time - stall.looked_at >= self._timeout / (8 if stall.evidence else 4)
+    def _due(self, soon: float) -> list[Stall]:
+        old = {lease: s for lease, s in self._stalls.items() if self._time - s.seen_at >= soon}
+        urgent = self._lock_waits.could_deadlock() if old else ()
+        return [
+            stall
+            for lease, stall in old.items()
+            if lease in urgent
+            or self._time - stall.looked_at >= self._timeout / (8 if stall.evidence else 4)
+        ]
 
     def _at(self, address: Hashable) -> dict[Lease[Any], Stall]:
         """The stalls that one look serves."""

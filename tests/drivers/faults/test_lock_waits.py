@@ -1,14 +1,18 @@
 """Statements that wait for a lock: what the diagnoses say, and deadlocks within a task."""
 
 import asyncio
+import functools
 import re
 import sys
+import weakref
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import httpx
 import pytest
 from fastapi import FastAPI
 from sqlalchemy import text
+from sqlalchemy.ext.asyncio import AsyncSession
 
 from asyncpool import PoolDeadlock, PoolError, PoolTimeout
 from asyncpool.integrations.fastapi import lifespan, transaction
@@ -26,7 +30,7 @@ ADVISORY_LOCK = "select pg_advisory_xact_lock(1)"
 def open_pool(db):
     async def open_pool(**options):
         db.outside("insert into items values (1, ''), (2, '')")
-        return await filled(await db.open(**{"stall_timeout": 1.2} | options))
+        return await filled(await db.open(**{"stall_timeout": 0.6} | options))
 
     return open_pool
 
@@ -35,8 +39,12 @@ def line(offset):
     return f"test_lock_waits.py:{sys._getframe(1).f_lineno + offset}"
 
 
-async def until_blocked(pool, count=1):
-    await eventually(lambda: sum(bool(each.lock_wait) for each in pool.holders()) == count)
+def blocked(pool):
+    return sum(bool(each.lock_wait) for each in pool.holders())
+
+
+async def until_blocked(pool):
+    await eventually(lambda: blocked(pool) == 1)
 
 
 @on(EACH)
@@ -165,3 +173,99 @@ async def test_it_is_no_deadlock_if_another_task_runs_either_side(driver, open_p
             await sides[0]
             await task
     assert pool.stats().deadlocks == 0
+
+
+@on([ASYNCPG])
+async def test_the_wait_may_be_in_a_task_that_the_holder_awaits(open_pool):
+    pool = await open_pool(max_size=9)
+
+    async def in_group(statement):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(statement)
+            await asyncio.sleep(0)
+
+    async def nest(key, wait):
+        conn, lock = await pool.acquire(), f"select pg_advisory_lock({key})"
+        await conn.execute(lock)
+        with pytest.raises((PoolDeadlock, ExceptionGroup)):
+            await wait(pool.execute(lock))
+        await pool.release(conn)
+
+    waits = (
+        lambda statement: statement,
+        lambda statement: asyncio.gather(asyncio.sleep(0), asyncio.gather(statement)),
+        lambda statement: asyncio.gather(asyncio.wait_for(statement, 60)),
+        in_group,
+    )
+    async with asyncio.timeout(PATIENCE):
+        await asyncio.gather(*map(nest, range(4), waits))
+    assert pool.stats().deadlocks == 4
+
+
+handed_over = None
+
+
+@on([ASYNCPG])
+async def test_it_is_no_deadlock_if_something_else_can_reach_the_first_connection(open_pool):
+    pool = await open_pool(max_size=16)
+    engine, go, tasks = create_async_engine(pool), asyncio.Event(), []
+
+    def start(coroutine):
+        tasks.append(asyncio.create_task(coroutine))
+
+    async def commit(find):
+        await go.wait()
+        await find().execute("commit")
+
+    async def commit_global():
+        await go.wait()
+        await handed_over.execute("commit")
+
+    async def commit_session(session):
+        await go.wait()
+        await session.commit()
+
+    def in_global(conn):
+        globals()["handed_over"] = conn
+        start(commit_global())
+
+    def in_queue(conn):
+        (queue := asyncio.Queue()).put_nowait(conn)
+        start(commit(queue.get_nowait))
+
+    def in_timer(conn):
+        asyncio.get_running_loop().call_later(60, lambda: conn)
+        start(commit(weakref.ref(conn)))
+
+    def in_attribute(conn):
+        start(commit(functools.partial(getattr, SimpleNamespace(conn=conn), "conn")))
+
+    async def wait_behind(conn, key, hand_over):
+        await conn.execute(f"begin; select pg_advisory_xact_lock({key})")
+        hand_over(conn)
+        await pool.execute(f"select pg_advisory_xact_lock({key})")
+
+    async def awaited(key, hand_over):
+        conn = await pool.acquire()
+        await wait_behind(conn, key, hand_over)
+        await asyncio.wait(tasks)
+        await pool.release(conn)
+
+    async def scoped():
+        async with pool.acquire() as conn:
+            await wait_behind(conn, 10, lambda conn: start(commit(lambda: conn)))
+            await asyncio.wait(tasks)
+
+    async def in_session():
+        async with AsyncSession(engine) as session:
+            await session.execute(text("select pg_advisory_xact_lock(11)"))
+            start(commit_session(session))
+            await pool.execute("select pg_advisory_xact_lock(11)")
+            await asyncio.wait(tasks)
+
+    ways = (in_global, in_queue, in_timer, in_attribute)
+    holders = asyncio.gather(*map(awaited, range(4), ways), scoped(), in_session())
+    await eventually(lambda: holders.done() or blocked(pool) == 6)
+    await asyncio.sleep(0.1)
+    go.set()
+    await holders
