@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import gc
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
@@ -481,9 +482,13 @@ def terminate(conn: Connection) -> None:
     """Drop the connection, in whatever state it and its loop are."""
     if conn._loop.is_closed():
         conn._aborted = True
+    futures = [each for each in gc.get_referents(conn._protocol) if type(each) is asyncio.Future]
     try:
         conn.terminate()
     except asyncpg.InternalClientError:  # it objects if it has been cut off already
         conn._aborted = True
+    for future in futures:
+        if future.done() and not future.cancelled():
+            future.exception()  # a COPY that is still sending fails without reading its reply
     if not conn._loop.is_closed():
         conn._transport.abort()  # asyncpg 0.30 leaves it open after a close() that was cut short
