@@ -68,6 +68,10 @@ class StallProbe(ABC, Generic[Conn]):
     async def end_session(self, other: Conn, conn: Conn) -> None:
         """Have the server end the session of a connection that was dropped, to free its locks."""
 
+    async def greets(self, address: Any) -> bool:
+        """Tell whether the server answers what comes before a login. Asked if a login hangs."""
+        return False
+
     async def cancel_lock_wait(self, other: Conn, conn: Conn) -> bool:
         """Cancel the statement of `conn` if it still waits for a lock, and say whether it did."""
         return False

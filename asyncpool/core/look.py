@@ -99,12 +99,14 @@ class Look:
         return True
 
     async def _ask_on_extra(self) -> None:
-        config, asker = self._state.config, self._asker
+        state, config, asker = self._state, self._state.config, self._asker
         limit = config.connect_timeout or _CONNECT_TIMEOUT
         async with asyncio.timeout(limit):
             arguments = await config.connect_arguments()
         self.is_connecting = True
         asker.on_connecting(self)
+        work = self._greet_after(min(asker.query_timeout, limit / 2))
+        greeting = Job(state.clock, state.tasks, "look", work, None, lambda _: None, None)
         try:
             async with asyncio.timeout(limit):
                 other = await self._probe.connect(self.address, arguments)
@@ -114,6 +116,7 @@ class Look:
             raise
         finally:
             self.is_connecting = False
+            greeting.cancel()
         try:
             async with asyncio.timeout(max(asker.query_timeout, 1)):
                 await asker.on_connected(self, other)
@@ -122,6 +125,12 @@ class Look:
             raise
         with contextlib.suppress(Exception):  # which must not undo the findings
             await self._lifecycle.close_unwanted(other)
+
+    async def _greet_after(self, delay: float) -> None:
+        """A login can hang on a healthy server: behind a catalog's lock, or in a pooler's queue."""
+        await asyncio.sleep(delay)
+        if await self._probe.greets(self.address):
+            self._asker.on_doubt(self)
 
     def _extra_done(self, error: BaseException | None) -> None:
         if error is not None:

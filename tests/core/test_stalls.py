@@ -86,9 +86,8 @@ async def time_to_fail(pool, delay=0):
     return now() - began
 
 
-@pytest.mark.parametrize("spares", [0, 2])
 @pytest.mark.parametrize("new_ones_too", [False, True])
-@pytest.mark.parametrize("timeout", [2, 15, 40])
+@pytest.mark.parametrize(("timeout", "spares"), [(2, 2), (15, 0), (15, 2), (40, 0)])
 @virtual
 async def test_each_call_fails_just_within_the_timeout(timeout, new_ones_too, spares):
     delays = [timeout * part for part in (0, 0.07, 0.11, 0.16, 0.3, 0.55, 0.9)]

@@ -14,8 +14,9 @@ Servers, each with `port`, `url`, `start()`, `stop()`, `crash()`, `restart()` an
 The network:
 
     Relay       a TCP relay in a thread: route(url), delay(), delay_connects(), split_replies(),
-                black_hole(), black_hole_existing(), refuse(), stop_listening(), drop_all(),
-                restore(); counters `attempts`, `connections` and `peak_connections`
+                throttle_requests(), black_hole(), black_hole_existing(), refuse(),
+                stop_listening(), drop_all(), restore(); counters `attempts`, `connections` and
+                `peak_connections`
     DelayLine   a relay in its own process that only adds an accurate round-trip time
 
 Helpers: `await eventually(predicate)`, `free_port()`, `with_port(url, port)`.

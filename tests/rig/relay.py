@@ -84,6 +84,10 @@ class Relay:
         """Deliver what the server sends in separate pieces of at most `size` bytes."""
         self._piece_size = size
 
+    def throttle_requests(self, bytes_per_second):
+        """Take what clients send at once, and pass it on at this rate, as a tunnel may."""
+        self._request_rate = bytes_per_second
+
     def refuse(self):
         """Reset new connections as they arrive, counting them. Open ones carry on."""
         self._refusing = True
@@ -120,7 +124,7 @@ class Relay:
     async def restore(self):
         """End all faults. As with TCP, what was sent into a black hole now arrives."""
         self._one_way_delay = self._connect_delay = 0
-        self._piece_size = None
+        self._piece_size = self._request_rate = None
         self._refusing = self._silent = False
         for link in self._links:
             link.flowing.set()
@@ -206,12 +210,15 @@ class Relay:
             if not data:
                 return
             split = self._piece_size if destination is link.client else None
-            size = split or len(data)
+            rate = None if destination is link.client else self._request_rate
+            size = split or (rate // 50 if rate else len(data))
             # If the destination has gone, its reader ends the link, after its last words.
             with contextlib.suppress(OSError):
                 for start in range(0, len(data), size):
                     await link.flowing.wait()
                     await self._loop.sock_sendall(destination, data[start : start + size])
+                    if rate and start + size < len(data):
+                        await asyncio.sleep(size / rate)
                     if split:
                         time.sleep(0.0001)  # lets the client read; the loop's timers are too coarse
                         await asyncio.sleep(0)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
+import re
+import struct
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from asyncpool.base.config import Arguments
 from asyncpool.base.stalls import Backend, Conn, Findings
@@ -13,9 +17,14 @@ from asyncpool.drivers.postgres.session import PostgresSession
 from asyncpool.drivers.stalls import SESSION_HAS_ENDED, WAITS_FOR_CLIENT, SocketProbe
 
 _QUERY_CANCELED = "57014"
+_SSL_REQUEST = struct.pack("!ii", 8, 80877103)
+_CLIENT_WAITS = ("ClientRead", "ClientWrite", "idle")
 _REPLACED = "it has since been restarted, or a standby has taken its place"
 # Only the role that logged in may see and signal its other sessions.
 _AS_LOGIN_ROLE = "SET LOCAL ROLE NONE; "
+_BYTES_COPIED = (
+    "(SELECT param1 FROM pg_catalog.pg_stat_get_progress_info('COPY') p WHERE p.pid = involved.pid)"
+)
 
 
 def _epoch(time: str) -> str:
@@ -65,6 +74,8 @@ class PostgresProbe(SocketProbe[Conn]):
     ) -> None:
         self._session = session_of
         self._log_in = log_in
+        # At the last look: the client's progress, and the bytes that the server's COPY had taken.
+        self._copies: WeakKeyDictionary[PostgresSession, tuple[object, Any]] = WeakKeyDictionary()
 
     def _identity(self, conn: Conn) -> Identity | None:
         session = self._session(conn)
@@ -79,6 +90,17 @@ class PostgresProbe(SocketProbe[Conn]):
         conn: Conn = await self._log_in(arguments)
         return conn
 
+    async def greets(self, address: Any) -> bool:
+        if isinstance(address, tuple):
+            reader, writer = await asyncio.open_connection(*address)
+        else:
+            reader, writer = await asyncio.open_unix_connection(address)
+        try:
+            writer.write(_SSL_REQUEST)
+            return bool(await reader.read(1))
+        finally:
+            writer.transport.abort()
+
     async def inspect(self, other: Conn, conns: Sequence[Conn]) -> Findings:
         findings, session = Findings(), self._session(other)
         known = {conn: identity for conn in conns if (identity := self._identity(conn))}
@@ -87,9 +109,10 @@ class PostgresProbe(SocketProbe[Conn]):
         here = await identify(session)
         server = here.backend.server
         pids = ", ".join(str(each.pid) for each in known.values() if each.backend.server == server)
-        rows = await session.fetch(_activity_query(pids)) if pids else []
-        activity = {int(pid): (began, event) for pid, began, event, _ in rows}
-        for pid, _, _, ahead in rows:
+        query = _activity_query(pids, session.reported("server_version"))
+        rows = await session.fetch(query) if pids else []
+        activity = {int(pid): rest for pid, *rest, _ in rows}
+        for pid, *_, ahead in rows:
             if ahead:
                 blockers = [Backend(server, int(each)) for each in ahead.split()]
                 findings.blockers[Backend(server, int(pid))] = blockers
@@ -101,12 +124,18 @@ class PostgresProbe(SocketProbe[Conn]):
                 if await _has_replaced(session, here, identity):
                     findings.lost[conn] = _REPLACED
                 continue
-            began, event = activity[identity.pid]
+            began, event, copied = activity[identity.pid]
             if began == "gone" or int(began or 0) > identity.seen_at:
                 findings.lost[conn] = SESSION_HAS_ENDED
-            elif event in ("ClientRead", "ClientWrite", "idle"):
+            elif event in _CLIENT_WAITS and not self._has_copied(conn, copied):
                 findings.lost[conn] = WAITS_FOR_CLIENT
         return findings
+
+    def _has_copied(self, conn: Conn, copied: str | None) -> bool:
+        """A tunnel may take all of a COPY at once, and pass it on slowly."""
+        session, progress = self._session(conn), self.progress(conn)
+        before, self._copies[session] = self._copies.get(session), (progress, copied)
+        return before is not None and before[0] == progress and before[1] != copied
 
     async def end_session(self, other: Conn, conn: Conn) -> None:
         await self._signal(other, conn, "pg_terminate_backend", "true")
@@ -134,8 +163,9 @@ def signal_query(identity: Identity, function: str, condition: str = "true") -> 
     )
 
 
-def _activity_query(pids: str) -> str:
+def _activity_query(pids: str, version: str | None) -> str:
     """Gives these sessions and all in their way. What the role may not see is null."""
+    copied = _BYTES_COPIED if int(re.split(r"\D", version or "")[0] or 0) >= 14 else "NULL"
     return (
         f"{_AS_LOGIN_ROLE}WITH RECURSIVE involved (pid) AS ("
         f"SELECT pg_catalog.unnest(ARRAY[{pids}]) "
@@ -143,7 +173,7 @@ def _activity_query(pids: str) -> str:
         "SELECT pid, "
         f"CASE WHEN a.pid IS NULL THEN 'gone' ELSE {_epoch('backend_start')}::text END, "
         "COALESCE(wait_event, pg_catalog.split_part(state, ' ', 1)), "
-        "pg_catalog.array_to_string(pg_catalog.pg_blocking_pids(pid), ' ') "
+        f"{copied}, pg_catalog.array_to_string(pg_catalog.pg_blocking_pids(pid), ' ') "
         "FROM involved LEFT JOIN pg_catalog.pg_stat_get_activity(NULL) a USING (pid)"
     )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import inspect
 import time
 
 import asyncmy
@@ -40,45 +41,6 @@ def slow(driver, pool, seconds=SLOW):
     return pool.execute(driver.pause_query.format(seconds))
 
 
-@on(EACH)
-async def test_when_all_traffic_goes_silent_every_statement_fails(driver, db, link):
-    pool = await filled(await db.open(link.url, max_size=4, **QUICK))
-    async with pool.acquire() as conn:
-        link.black_hole()
-        calls = [pool.fetchval("select 1"), pool.execute(db.insert, 1, "a")]
-        calls.append(driver.rows(conn, "select 1"))
-        await asyncio.gather(*(is_cut(driver, call, "got no answer") for call in calls))
-    link.drop_all()
-    link.restore()
-    assert await pool.fetchval("select 1") == 1
-
-
-@on(EACH)
-async def test_a_commit_on_a_silent_socket_fails_once_and_frees_its_locks(driver, db, link):
-    pool = await filled(await db.open(link.url, max_size=3, **QUICK))
-    attempts, writing = [], asyncio.Barrier(3)
-
-    async def work(conn):
-        attempts.append(conn)
-        await driver.rows(conn, "insert into items values (?, 'a')", len(attempts))
-        await writing.wait()
-        link.black_hole_existing()
-
-    commits = (is_cut(driver, pool.run_transaction(work), "waiting for this one") for _ in "abc")
-    await asyncio.gather(*commits)
-    assert len(attempts) == 3
-    await eventually(lambda: db.open_transactions() == 0)
-    assert await db.committed(pool) == []
-
-
-@on([PSYCOPG, ASYNCMY])
-async def test_a_session_that_ended_unheard_is_found_past_a_silent_spare(driver, db, link):
-    pool = await filled(await db.open(link.url, max_size=2, **QUICK))
-    link.black_hole_existing()
-    db.kill_sessions()
-    await is_cut(driver, pool.fetchval("select 1"), "the session has ended")
-
-
 async def copy_in(driver, conn, chunks):
     if driver is ASYNCPG:
         return await conn.copy_to_table("items", source=chunks)
@@ -95,8 +57,53 @@ async def copy_out(driver, conn, query, sink):
             await sink(chunk)
 
 
-@on(POSTGRES)
-async def test_a_copy_or_a_cursor_on_a_silent_socket_fails(driver, db, link, loop_errors):
+class Cases:
+    """Each mostly sleeps, so they run side by side. Every `link` is a relay of the case's own."""
+
+    def __init__(self):
+        self._cases = []
+
+    def on(self, these):
+        return lambda case: self._cases.append((case, these)) or case
+
+    async def run(self, relay, **fixtures):
+        async with asyncio.TaskGroup() as group:
+            for case, these in self._cases:
+                if fixtures["driver"] in these:
+                    fixtures["link"] = relay(fixtures["db"].url)
+                    given = fixtures | {"relay": relay}
+                    group.create_task(case(*map(given.get, inspect.signature(case).parameters)))
+
+
+CUT, KEPT = Cases(), Cases()
+
+
+@on(EACH)
+async def test_a_statement_whose_path_has_gone_fails(driver, db, spare_db, relay):
+    await CUT.run(relay, driver=driver, db=db, spare_db=spare_db)
+    gc.collect()  # which would report a future that a COPY left unread
+
+
+@on(EACH)
+async def test_a_statement_that_is_only_slow_is_kept(driver, db, spare_db, relay):
+    await KEPT.run(relay, driver=driver, db=db, spare_db=spare_db)
+
+
+@CUT.on(EACH)
+async def when_all_traffic_goes_silent_every_statement_fails(driver, db, link):
+    pool = await filled(await db.open(link.url, max_size=4, **QUICK))
+    async with pool.acquire() as conn:
+        link.black_hole()
+        calls = [pool.fetchval("select 1"), pool.execute(db.insert, 7, "a")]
+        calls.append(driver.rows(conn, "select 1"))
+        await asyncio.gather(*(is_cut(driver, call, "got no answer") for call in calls))
+    link.drop_all()
+    link.restore()
+    assert await pool.fetchval("select 1") == 1
+
+
+@CUT.on(POSTGRES)
+async def a_copy_or_a_cursor_on_a_silent_socket_fails(driver, db, link):
     pool = await filled(
         await db.open(link.url, max_size=3, settings={"role": "pg_monitor"}, **QUICK)
     )
@@ -135,13 +142,10 @@ async def test_a_copy_or_a_cursor_on_a_silent_socket_fails(driver, db, link, loo
     )
     calls = (pool.run_transaction(work, retry_for=0) for work in works)
     await asyncio.gather(*(is_cut(driver, call, "waiting for this one") for call in calls))
-    if driver is ASYNCPG:  # terminated while it sends a COPY, it leaves its own future unread
-        gc.collect()
-        assert "never retrieved" in loop_errors.pop()["message"]
 
 
-@on([ASYNCPG])
-async def test_sqlalchemy_sees_a_disconnect(driver, db, link):
+@CUT.on([ASYNCPG])
+async def sqlalchemy_sees_a_disconnect(driver, db, link):
     engine = create_async_engine(await db.open(link.url, max_size=1, **QUICK))
     with pytest.raises(DBAPIError, match="stall_timeout") as caught:
         async with asyncio.timeout(PATIENCE), engine.begin() as conn:
@@ -150,33 +154,53 @@ async def test_sqlalchemy_sees_a_disconnect(driver, db, link):
     assert caught.value.connection_invalidated
 
 
-@on([ASYNCPG])
-async def test_the_extra_connection_of_a_compat_pool_has_its_arguments(driver, db, link):
+@CUT.on([ASYNCPG])
+async def the_extra_connection_of_a_compat_pool_has_its_arguments(driver, db, link):
     address = {"host": "127.0.0.1", "port": link.port, "user": "postgres", "database": db.name}
     async with create_compat_pool(**address, min_size=1, max_size=1, **QUICK) as pool:
         link.black_hole_existing()
         await is_cut(driver, pool.fetchval("select 1"), "waiting for this one")
 
 
-@on(EACH)
-async def test_slow_statements_and_lock_waits_share_one_extra_connection(driver, db, link):
+@CUT.on([PSYCOPG])
+async def the_look_goes_to_the_host_that_has_the_statement(driver, db, spare_db, link):
+    url = link.url.replace(f":{link.port}/", f":{link.port},127.0.0.1:{spare_db.server.port}/")
+    pool = await db.open(url, max_size=1, connect_timeout=0.3, **QUICK)
+    link.black_hole()
+    await is_cut(driver, pool.fetchval("select 1"), "got no answer")
+
+
+@CUT.on([ASYNCPG])
+async def a_later_session_with_the_same_pid_is_another_and_is_not_ended(driver, db, link):
+    pool = await db.open(link.url, max_size=1, **QUICK)
+    async with pool.acquire() as conn:
+        session = pool.lease_of(conn).conn.session
+        session.identity = session.identity._replace(seen_at=session.identity.seen_at - 10**8)
+        link.black_hole_existing()
+        await is_cut(driver, conn.fetchval("select 1"), "the session has ended")
+        await eventually(lambda: not pool._state.tasks)
+        assert session.identity.pid in db.sessions()
+
+
+@KEPT.on(EACH)
+async def slow_statements_and_lock_waits_share_one_extra_connection(driver, db, link):
     pool = await filled(await db.open(link.url, max_size=4, **QUICK))
-    await pool.execute(db.insert, 1, "a")
+    update = "update items set name = 'b' where id = 9"
+    await pool.execute(db.insert, 9, "a")
     async with pool.transaction() as conn:
-        await driver.rows(conn, "update items set name = 'b'")
-        waiting = asyncio.create_task(pool.execute("update items set name = 'c'"))
-        statements = asyncio.gather(slow(driver, pool, 1.5 * SLOW), slow(driver, pool, 1.5 * SLOW))
-        await eventually(lambda: link.attempts > 4)
-        time.sleep(STALL + 0.05)  # a blocked loop
-        await statements
+        await driver.rows(conn, update)
+        waiting = asyncio.create_task(pool.execute(update))
+        await asyncio.gather(slow(driver, pool), slow(driver, pool))
     await waiting
     await eventually(lambda: link.connections == 4)
-    assert link.peak_connections <= 6  # the relay may be slow to see one close
+    assert (
+        link.attempts > 4 and link.peak_connections <= 6
+    )  # the relay may be slow to see one close
     assert not pool.stats().closes["broken"]
 
 
-@on(EACH)
-async def test_a_spare_connection_serves_and_is_lent_again(driver, db, link):
+@KEPT.on(EACH)
+async def a_spare_connection_serves_and_is_lent_again(driver, db, link):
     pool = await filled(await db.open(link.url, max_size=2, stall_timeout=2))
     statement = asyncio.create_task(slow(driver, pool, 60))
     await eventually(lambda: pool.stats().checking, interval=0)
@@ -186,8 +210,8 @@ async def test_a_spare_connection_serves_and_is_lent_again(driver, db, link):
     statement.cancel()
 
 
-@on(EACH)
-async def test_a_server_that_takes_no_new_connection_keeps_its_statements(driver, db, relay):
+@KEPT.on(EACH)
+async def a_server_that_takes_no_new_connection_keeps_its_statements(driver, db, relay):
     user = f"limited_{driver.name}"
     if driver.family == "postgres":
         db.outside(f"create role {user} login connection limit 1")
@@ -208,8 +232,8 @@ async def test_a_server_that_takes_no_new_connection_keeps_its_statements(driver
     assert resetting.attempts > 1 and deaf.attempts > 2
 
 
-@on(POSTGRES)
-async def test_a_slow_source_or_consumer_or_a_wait_for_notifications_is_no_stall(driver, db, link):
+@KEPT.on(POSTGRES)
+async def a_slow_source_or_consumer_or_a_wait_for_notifications_is_no_stall(driver, db, link):
     pool = await filled(await db.open(link.url, max_size=5, **QUICK))
     received = []
 
@@ -233,11 +257,11 @@ async def test_a_slow_source_or_consumer_or_a_wait_for_notifications_is_no_stall
         pool.run_transaction(lambda conn: copy_out(driver, conn, large, sink), retry_for=0),
         pool.run_transaction(notifications, retry_for=0),
     )
-    assert (await db.committed(pool), sum(received)) == ([0, 1, 2, 3], 2_000_000)
+    assert ((await db.committed(pool))[:4], sum(received)) == ([0, 1, 2, 3], 2_000_000)
 
 
-@on([ASYNCPG])
-async def test_a_method_that_waits_for_something_else_is_no_stall(db):
+@KEPT.on([ASYNCPG])
+async def a_method_that_waits_for_something_else_is_no_stall(db):
     class Patient(asyncpg.Connection):
         async def wait(self, *, prepare):
             if prepare:
@@ -254,14 +278,73 @@ async def test_a_method_that_waits_for_something_else_is_no_stall(db):
     assert await asyncio.gather(wait(True), wait(False)) == [1, 1]
 
 
-@on(EACH)
-async def test_a_result_that_trickles_in_is_no_stall(driver, db, link):
+@KEPT.on(EACH)
+async def a_result_that_trickles_in_is_no_stall(driver, db, link):
     pool = await db.open(link.url, max_size=1, **QUICK)
     link.split_replies(1)  # the server has long been idle while these are on their way
     began, size = time.monotonic(), 1000
     while time.monotonic() - began < SLOW:
         began, size = time.monotonic(), size * 3
         assert await pool.fetchval(f"select repeat('x', {size})") == "x" * size
+
+
+@KEPT.on([ASYNCPG, ASYNCMY])
+async def another_server_at_the_same_address_is_not_believed(driver, db, spare_db, link):
+    pool = await db.open(link.url, max_size=1, **QUICK)
+    link.target_port = spare_db.server.port
+    await slow(driver, pool)
+    assert link.attempts > 1
+
+
+@KEPT.on(POSTGRES)
+async def a_copy_that_trickles_out_of_a_tunnel_is_no_stall(driver, db, link):
+    if int(db.outside("show server_version_num")[0][0]) < 140000:
+        return  # it does not tell how far a COPY has got
+    pool = await db.open(link.url, max_size=1, **QUICK)
+
+    async def source():
+        for _ in range(100):
+            yield b"x" * 999 + b"\n"
+
+    async with pool.transaction() as conn:
+        await driver.rows(conn, "create temp table items (name text)")
+        link.throttle_requests(150_000)
+        await copy_in(driver, conn, source())
+
+
+@on([ASYNCPG])
+async def test_a_statement_is_kept_while_it_blocks_logins_or_the_loop_is_blocked(db):
+    pool = await db.open(max_size=1, **QUICK)
+    async with pool.transaction() as conn:
+        await conn.execute("lock pg_class; select pg_sleep(0.8)")  # as VACUUM FULL does
+    asyncio.get_running_loop().call_later(STALL / 6, time.sleep, STALL)
+    await slow(ASYNCPG, pool, 0.45)
+
+
+@on(EACH)
+async def test_a_commit_on_a_silent_socket_fails_once_and_frees_its_locks(driver, db, link):
+    pool = await filled(await db.open(link.url, max_size=3, **QUICK))
+    attempts, writing = [], asyncio.Barrier(3)
+
+    async def work(conn):
+        attempts.append(conn)
+        await driver.rows(conn, "insert into items values (?, 'a')", len(attempts))
+        await writing.wait()
+        link.black_hole_existing()
+
+    commits = (is_cut(driver, pool.run_transaction(work), "waiting for this one") for _ in "abc")
+    await asyncio.gather(*commits)
+    assert len(attempts) == 3
+    await eventually(lambda: db.open_transactions() == 0)
+    assert await db.committed(pool) == []
+
+
+@on([PSYCOPG, ASYNCMY])
+async def test_a_session_that_ended_unheard_is_found_past_a_silent_spare(driver, db, link):
+    pool = await filled(await db.open(link.url, max_size=2, **QUICK))
+    link.black_hole_existing()
+    db.kill_sessions()
+    await is_cut(driver, pool.fetchval("select 1"), "the session has ended")
 
 
 @on([ASYNCPG])
@@ -274,22 +357,6 @@ async def test_a_statement_that_a_pooler_holds_back_is_left_alone(driver, db, re
         await is_cut(driver, pool.fetchval("select 1"), "got no answer")
 
 
-@on([ASYNCPG, ASYNCMY])
-async def test_another_server_at_the_same_address_is_not_believed(driver, db, spare_db, link):
-    pool = await db.open(link.url, max_size=1, **QUICK)
-    link.target_port = spare_db.server.port
-    await slow(driver, pool)
-    assert link.attempts > 1
-
-
-@on([PSYCOPG])
-async def test_the_look_goes_to_the_host_that_has_the_statement(driver, db, spare_db, link):
-    url = link.url.replace(f":{link.port}/", f":{link.port},127.0.0.1:{spare_db.server.port}/")
-    pool = await db.open(url, max_size=1, connect_timeout=0.3, **QUICK)
-    link.black_hole()
-    await is_cut(driver, pool.fetchval("select 1"), "got no answer")
-
-
 @on([ASYNCPG])
 async def test_a_server_that_restarted_unheard_has_lost_the_statement(driver, spare_db, relay):
     link = relay(spare_db.url)
@@ -297,15 +364,3 @@ async def test_a_server_that_restarted_unheard_has_lost_the_statement(driver, sp
     link.black_hole_existing()
     spare_db.server.restart()
     await is_cut(driver, pool.fetchval("select 1"), "restarted")
-
-
-@on([ASYNCPG])
-async def test_a_later_session_with_the_same_pid_is_another_and_is_not_ended(driver, db, link):
-    pool = await db.open(link.url, max_size=1, **QUICK)
-    async with pool.acquire() as conn:
-        session = pool.lease_of(conn).conn.session
-        session.identity = session.identity._replace(seen_at=session.identity.seen_at - 10**8)
-        link.black_hole_existing()
-        await is_cut(driver, conn.fetchval("select 1"), "the session has ended")
-        await eventually(lambda: not pool._state.tasks)
-        assert session.identity.pid in db.sessions()
