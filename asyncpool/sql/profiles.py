@@ -11,8 +11,10 @@ _NEAR = 0.008
 # Past these, finding a reply among its neighbours' costs more than a lease would.
 _MOST_BYTES, _MOST_ROWS = 16 * 1024, 200
 # After a slow, large or failed run, this many are plain. It grows if another such run comes soon.
-_FEWEST_PLAIN_RUNS, _MOST_PLAIN_RUNS, _GROWTH, _SOON = 2, 256, 4, 1000
-_RUNS_IN_MEAN = 64
+_FEWEST_PLAIN_RUNS, _MOST_PLAIN_RUNS, _GROWTH, _SOON = 2, 2048, 4, 1000
+# A plain run that seems slow may be the loop's doing, so it can bring no more than this many.
+_MOST_RENEWED_RUNS = 256
+_FEWEST_IN_MEAN, _MOST_IN_MEAN = 4, 64
 _MOST_PROFILES = 4096
 # A batch is late after this long and two round trips. One may be spent waiting for a reset.
 _LATE_AFTER = 0.02
@@ -43,19 +45,31 @@ class Profile:
             self.note_outlier()
             return
         self._good_runs += 1
-        if self._runs < _RUNS_IN_MEAN:
+        if self._runs < _MOST_IN_MEAN:
             self._runs += 1
         if cost > 0:  # the server's clock may have been set back
             self.cost += (cost - self.cost) / self._runs
-        self.can_share = self.cost < _QUICK and not self.plain_runs_left
+        if self.cost < _QUICK:
+            self.can_share = not self.plain_runs_left
+        elif self._runs < _FEWEST_IN_MEAN:  # the first runs on a connection are the slowest
+            self.can_share = False
+        else:  # measuring every run would cost more than a plain lease
+            self.forget_cost()
+            self.note_outlier()
 
     def note_plain_run(self, took: float, rows: int) -> None:
         """This cannot tell the server's time from the network's, so it looks for a change."""
         if took > _LATE_AFTER + 2 * self._plain_time or rows > _MOST_ROWS:
-            self.note_outlier()
+            if self.plain_runs_left < _MOST_RENEWED_RUNS:
+                self.note_outlier()
+                self.plain_runs_left = min(self.plain_runs_left, _MOST_RENEWED_RUNS)
         elif self.can_share:
             self._good_runs += 1
         self._plain_time = took
+
+    def forget_cost(self) -> None:
+        """Have it measured afresh. The mean would take many runs to follow a change."""
+        self.can_share, self._runs = False, 0
 
     def note_outlier(self) -> None:
         if self._good_runs >= _SOON:

@@ -137,13 +137,15 @@ class SharedLease:
     def _send_again(self, members: list[_Member]) -> None:
         if self._is_culprit_known:
             _, read, profile, _ = members[0]
-            read.batches, profile.can_share = MOST_BATCHES, False
-            if not self._task.cancelling():
+            read.batches = MOST_BATCHES
+            if self._task.cancelling():
+                profile.forget_cost()
+            else:
                 profile.note_outlier()
         else:
             for answer, _, profile, _ in members:
                 if answer.done():  # it was abandoned, so no later batch will show if it is slow
-                    profile.can_share = False
+                    profile.forget_cost()
         # Those that can share go first, or the slow ones might take every connection.
         for answer, *_ in sorted(members, key=lambda member: not member[2].can_share):
             if not answer.done():

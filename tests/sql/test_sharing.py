@@ -196,6 +196,16 @@ async def test_a_statement_that_is_often_slow_stops_sharing():
 
 
 @virtual
+async def test_a_statement_that_has_become_slower_is_seldom_measured():
+    pool, connector = await warm_pool(max_size=5)
+    await asyncio.gather(*(read(pool) for _ in range(100)))
+    connector.batches.clear()
+    took = await timed(asyncio.gather(*(read(pool, 0, 0.008) for _ in range(500))))
+    assert took < 100 * (0.008 + ROUND_TRIP) + 0.05
+    assert len(connector.batches) < 50
+
+
+@virtual
 async def test_a_read_that_fails_late_gives_its_own_error():
     pool, _ = await full_pool(BatchingConnector(), max_size=1, acquire_timeout=1)
     failing = await started(read(pool, 0, 2, Refused))
