@@ -67,6 +67,7 @@ class Baseline(NamedTuple):
     quick: list[bytes]
     full: list[bytes]
     has_database: bool  # without one to go back to, a borrower's USE cannot be undone
+    max_packet: int
     prefix: bytes = b""  # `quick`'s SET as the start of a borrower's statement, if that is safe
     room_after_prefix: int = 0
 
@@ -165,7 +166,8 @@ async def find_baseline(
     parts = ["DATABASE()", "@@collation_database", *(["CURRENT_ROLE()"] if role else [])]
     place = f"HEX(CONCAT_WS('/', {', '.join(f'QUOTE({part})' for part in parts)}))"
     facts = f"SELECT DATABASE(), {place}, CONNECTION_ID(), @@max_allowed_packet"
-    [[database, here, connection_id, max_packet]] = await fetch(conn, facts)
+    [[database, here, connection_id, digits]] = await fetch(conn, facts)
+    max_packet = int(digits)
 
     private.open_transport(conn).write(RESET_CONNECTION)
     while private.take_replies(conn, 1) is None:
@@ -188,15 +190,16 @@ async def find_baseline(
     # The role comes first, as the rest may need its rights.
     full = [RESET_CONNECTION, *([command(f"SET ROLE {role}")] if role else [])]
     if database is None:
-        return Baseline(quick, [*full, quick[1]], has_database=False)
+        return Baseline(quick, [*full, quick[1]], has_database=False, max_packet=max_packet)
     full += (command(database, COMMAND.COM_INIT_DB), command(set_statement(variables)))
+    state = Baseline(quick, full, has_database=True, max_packet=max_packet)
     if not (may_prefix and await _can_prefix_statements(conn, changed, int(connection_id))):
-        return Baseline(quick, full, has_database=True)
+        return state
     # ROW_COUNT() is -1 if the command before, which is the reset, has failed.
     text = set_if(f"ROW_COUNT() = 0 AND {place} = '{here}'") + ";"
     prefix = text.encode(private.encoding_of(conn))
-    room = min(int(max_packet), _MAX_PREFIXED) - len(prefix) - 1
-    return Baseline(quick, full, has_database=True, prefix=prefix, room_after_prefix=room)
+    room = min(max_packet, _MAX_PREFIXED) - len(prefix) - 1
+    return state._replace(prefix=prefix, room_after_prefix=room)
 
 
 async def _can_prefix_statements(

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import asyncmy
 from asyncmy import errors
+from asyncmy.constants.ER import NET_PACKET_TOO_LARGE
 from asyncmy.cursors import Cursor, SSCursor
 
 from asyncpool.base.batch import FetchMethod
@@ -95,6 +96,8 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
             # A KILL QUERY that falls between two statements of a command ends it with no reply.
             may_prefix = self.config.pipelining and self.config.stall_timeout is not None
             try:
+                if is_for_reads and await reads.has_prepared_statements(session.conn):
+                    raise ConfigError("init left a prepared statement")
                 state = await baseline.find_baseline(
                     session.conn, self._settings, sql_sent, ran_init, may_prefix
                 )
@@ -202,7 +205,8 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         session, code = session_of(conn), error_code(error)
         if isinstance(error, Demoted):
             return Fault.FAILOVER
-        if session.canceller.is_closing:
+        # The server hangs up on a statement that is too long, and would on any other connection.
+        if session.canceller.is_closing or code == NET_PACKET_TOO_LARGE:
             return Fault.INTERRUPTED
         if code in _DEAD or private.is_closed(session.conn):
             return Fault.DEAD
@@ -223,6 +227,8 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         settings: Mapping[str, Any] | None,
     ) -> None:
         session = session_of(conn)
+        if session.in_transaction():
+            await self.commit(conn)  # what the setup hook began
         await session.run(_begin(session, readonly, isolation, settings), is_query=True)
 
     async def commit(self, conn: asyncmy.Connection) -> None:
@@ -274,9 +280,11 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
         session, parsed = session_of(conn), parse_settings(settings or {})
         if self._resets_reads is None:
             self._resets_reads = True
+        if session.in_transaction():
+            await self.commit(conn)  # what the setup hook began
         kind = Cursor if method == "fetchval" else None
         statement = functools.partial(_statement, session, kind, sql, args)
-        read = reads.read(session, statement, parsed, self.config.pipelining)
+        read = reads.read(session, statement, parsed)
         _, rows = await session.run(read, is_query=True)
         if method == "fetch":
             return list(rows)
@@ -320,8 +328,6 @@ async def _begin(
     session: Session, readonly: bool, isolation: str | None, settings: Mapping[str, Any] | None
 ) -> None:
     conn = session.conn
-    if conn.server_status & IN_TRANSACTION:
-        await session.commit()  # what the setup hook began
     if settings:
         await session.change_settings(parse_settings(settings))
     if isolation:

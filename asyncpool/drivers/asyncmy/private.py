@@ -165,10 +165,6 @@ def swap_interceptor(conn: Connection, send: object) -> object:
     return earlier
 
 
-def stop_intercepting(conn: Connection) -> None:
-    del vars(conn)["_execute_command"]
-
-
 def send_command(conn: Connection, command: int, sql: str | bytes) -> Awaitable[None]:
     return conn._execute_command(command, sql)
 
@@ -200,6 +196,10 @@ def has_init_command(conn: Connection) -> bool:
 
 def allows_local_files(conn: Connection) -> bool:
     return bool(conn._local_infile)
+
+
+def count_cached_statements(conn: Connection) -> int:
+    return len(conn._stmt_cache)
 
 
 def is_closed(conn: Connection) -> bool:

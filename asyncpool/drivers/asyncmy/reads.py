@@ -14,12 +14,12 @@ from typing import TypeVar
 
 from asyncmy import errors
 from asyncmy.constants.COMMAND import COM_QUERY
-from asyncmy.constants.ER import NOT_SUPPORTED_YET
+from asyncmy.constants.ER import NET_PACKET_TOO_LARGE, NOT_SUPPORTED_YET
 
 from asyncpool.drivers.asyncmy import baseline, private
 from asyncpool.drivers.asyncmy.baseline import Settings
 from asyncpool.drivers.asyncmy.reset import has_more_results
-from asyncpool.drivers.asyncmy.session import IN_TRANSACTION, Session, error_code
+from asyncpool.drivers.asyncmy.session import Session, error_code
 
 T = TypeVar("T")
 
@@ -31,25 +31,22 @@ _BEGIN = "XA START '{}'"
 _BEGIN_WITHOUT_XA = ("SET SESSION TRANSACTION READ ONLY", "START TRANSACTION")
 
 
-async def read(
-    session: Session, statement: Callable[[], Awaitable[T]], settings: Settings, pipelining: bool
-) -> T:
+async def read(session: Session, statement: Callable[[], Awaitable[T]], settings: Settings) -> T:
     """Await `statement` with writes refused, and start the reset if the session has one."""
     conn, state, opening = session.conn, session.read_baseline, []
-    if conn.server_status & IN_TRANSACTION:
-        await session.commit()  # what the setup hook began
     session.is_reading = session.needs_cleanup = True
     if settings.charset or _SQL_MODE in settings.variables:  # asyncmy encodes arguments by these
         await session.change_settings(settings)
     elif settings.variables:
         opening.append(baseline.set_statement(settings.variables))
     name = secrets.token_hex(16)
-    room = state.room_after_prefix if state and pipelining else 0
-    has_begun = False
+    room = state.room_after_prefix if state else 0
+    has_begun = is_too_long = False
 
     async def run(*begin: str) -> T:
         async def begin_and_send(command: int, sql: str | bytes) -> None:
-            nonlocal has_begun
+            nonlocal has_begun, is_too_long
+            is_too_long = state is not None and len(sql) >= state.max_packet
             private.swap_interceptor(conn, earlier.pop())
             await _send_behind(conn, begin, command, sql, room)
             has_begun = True
@@ -65,6 +62,9 @@ async def read(
     try:
         result = await run(*opening, "SET TRANSACTION READ ONLY", _BEGIN.format(name))
     except errors.Error as error:
+        if is_too_long and private.is_closed(conn):  # the server's own error is often lost
+            message = "Got a packet bigger than 'max_allowed_packet' bytes"
+            raise errors.OperationalError(NET_PACKET_TOO_LARGE, message) from error
         if error_code(error) == _NOT_ALLOWED_IN_XA:  # whose message would explain nothing
             message = "Cannot execute statement in a READ ONLY transaction, as it would end that"
             raise errors.OperationalError(_READ_ONLY_TRANSACTION, message) from error
@@ -78,6 +78,13 @@ async def read(
         for each in ending:
             await conn.query(each)
     return result
+
+
+async def has_prepared_statements(conn: private.Connection) -> bool:
+    """Whether a reset would destroy any that asyncmy's cache does not prepare again."""
+    counts = await baseline.read_counters(conn, "Com_stmt_prepare", "Com_stmt_close")
+    still_open = counts.get("com_stmt_prepare", 0) - counts.get("com_stmt_close", 0)
+    return still_open > private.count_cached_statements(conn)
 
 
 async def _send_behind(

@@ -98,7 +98,7 @@ class Reset:
 
     async def _send_first_command(self, command: int, sql: str | bytes) -> None:
         conn, baseline = self._conn, self._baseline
-        private.stop_intercepting(conn)
+        private.swap_interceptor(conn, None)
         body = sql.encode(private.encoding_of(conn)) if isinstance(sql, str) else sql
         is_short_query = command == COM_QUERY and len(body) < baseline.room_after_prefix
         if is_short_query and self._unsent and self._unread:

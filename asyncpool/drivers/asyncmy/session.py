@@ -289,7 +289,8 @@ class Session:
             self._cancel(close=False)
             # The server frees the locks when it gets here, even if the loop has stopped by then.
             rollback = packet(COMMAND.COM_QUERY, b"ROLLBACK")
-            self.canceller.send_marker(baseline.RESET_CONNECTION if self.baseline else rollback)
+            will_reset = self.baseline or self.is_reading  # ROLLBACK cannot end a read's XA
+            self.canceller.send_marker(baseline.RESET_CONNECTION if will_reset else rollback)
         self._unchecked_error = None
         if self.has_backlog:
             await self.catch_up()
