@@ -82,8 +82,9 @@ async def read(session: Session, statement: Callable[[], Awaitable[T]], settings
 
 async def has_prepared_statements(conn: private.Connection) -> bool:
     """Whether a reset would destroy any that asyncmy's cache does not prepare again."""
-    counts = await baseline.read_counters(conn, "Com_stmt_prepare", "Com_stmt_close")
-    still_open = counts.get("com_stmt_prepare", 0) - counts.get("com_stmt_close", 0)
+    counts = await baseline.read_counters(conn, "Com_stmt_%prepare", "Com_stmt_close")
+    # When the server prepares a statement again, it counts that in both ways.
+    still_open = counts.pop("com_stmt_prepare", 0) - sum(counts.values())
     return still_open > private.count_cached_statements(conn)
 
 
