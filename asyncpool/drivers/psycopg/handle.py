@@ -187,9 +187,7 @@ class ServerCursor(Cursor):
 
     async def execute(self, *args: Any, **kwargs: Any) -> Any:
         self._peek()
-        session = _session(self)
-        async with session.conn.lock:  # another task's statement may have a pipeline to leave
-            await session.waiter.finish_background()  # and so may a cancelled one
+        await self._track(_session(self).catch_up_in_turn())  # which may have a pipeline to leave
         return await self._track(self._peek().execute(*args, **kwargs))
 
 

@@ -33,6 +33,8 @@ PAUSE = waiting.WAIT_W
 
 _PREPARED, _UNPREPARED = _preparing.Prepare.YES, _preparing.Prepare.NO
 _is_query = re.compile(rb"\s*(?:select|insert|update|delete|with)\b", re.I).match
+# A script, a stray parameter, or a way to see the extended protocol's portal or its later clock.
+_needs_simple_protocol = re.compile(rb"[;$]|pg_cursor|statement_timestamp", re.I).search
 _ONLY_BEGIN = frozenset(
     f"{owner}._{name}_gen"
     for owner, names in {
@@ -142,7 +144,7 @@ def _hooked_cursor(base: Any) -> Any:
 def _fits_pipeline(query: Query) -> bool:
     """A pipeline takes no COPY, and no script or other text that needs the simple protocol."""
     text = bytes(query.query).rstrip(b"; \t\r\n")
-    return bool(_is_query(text)) and bool(query.types or not (b";" in text or b"$" in text))
+    return bool(_is_query(text)) and bool(query.types or not _needs_simple_protocol(text))
 
 
 def _one_after_another(first: PQGen[None], second: PQGen[None]) -> PQGen[None]:

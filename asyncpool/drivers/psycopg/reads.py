@@ -80,7 +80,7 @@ async def _behind_prefix(
             await session.run("; ".join(ending))
     finally:
         prefix.closing = ()
-    session.statements.note(Effect.END)
+        session.statements.note(Effect.END)  # even if nothing was sent, as `plans` has the settings
 
 
 async def _in_pipeline(

@@ -48,15 +48,17 @@ class Reset:
         pgconn, own, statements = self._pgconn, self._own, self._guarded
         count = len(statements)
         send, each = pgconn.send_query_prepared, iter(statements)
-        if not own.issuperset(statements):
+        if own.issuperset(statements):
+            send(next(each), None)
+        else:
+            pgconn.send_query_params(statements[next(each)], None)  # preparing takes the snapshot
             if self._cached:
                 for name in statements.keys() - own:
                     pgconn.send_prepare(name, statements[name])
                     own.add(name)  # if this fails, `run` follows and finds out
                     count += 1
             else:
-                send, each = pgconn.send_query_params, iter(statements.values())
-        send(next(each), None)
+                send, each = pgconn.send_query_params, map(statements.__getitem__, each)
         send(next(each), [b"%d" % (len(self._cached) + len(own))])
         for statement in each:
             send(statement, None)

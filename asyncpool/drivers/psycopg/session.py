@@ -48,6 +48,16 @@ class PooledConnection(private.Hooked):
         self.session.note_exchange()
         return await self.session.waiter.wait_in_psycopg(super().wait(gen, *args, **limits))
 
+    async def notifies(self, **limits: Any) -> AsyncGenerator[psycopg.Notify, None]:
+        await self.session.catch_up_in_turn()  # psycopg drops those that another exchange reads
+        async with contextlib.aclosing(super().notifies(**limits)) as notifications:
+            async for notification in notifications:
+                yield notification
+
+    async def tpc_recover(self) -> list[psycopg.Xid]:
+        await self.session.catch_up_in_turn()  # or it would roll back a BEGIN that it took along
+        return await super().tpc_recover()
+
     async def stop_statement(self) -> None:
         waiter = self.session.waiter
         await waiter.finish_background()
@@ -145,6 +155,11 @@ class Session(PostgresSession):
         if self.prefix.is_pending:
             self.note_exchange()
             await self.waiter.wait(self.prefix.catch_up())
+
+    async def catch_up_in_turn(self) -> None:
+        """The same, for a call that looks at libpq's state before it takes psycopg's lock."""
+        async with self.conn.lock:
+            await self.catch_up()
 
     def hand_over_libpq(self) -> None:
         """Let the borrower call libpq itself. Those calls cannot await what was deferred."""

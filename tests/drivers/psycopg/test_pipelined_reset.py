@@ -470,3 +470,41 @@ async def test_the_servers_reason_for_ending_a_session_is_raised(
             block_until(lambda: not postgres.backends(url), "the session to end")
             await conn.execute(INSERT, [1])
     assert await ids(pool) == []
+
+
+async def test_tpc_recover_leaves_the_transaction_as_it_was(open_pool, no_timer):
+    pool = await open_pool()
+    with pytest.raises(ZeroDivisionError):
+        async with pool.transaction() as conn:
+            await conn.tpc_recover()
+            await conn.execute(INSERT, [1])
+            raise ZeroDivisionError
+    assert await ids(pool) == []
+
+
+@pytest.mark.parametrize(
+    "sql", ["select count(*) = 0 from pg_cursors", "select now() = STATEMENT_TIMESTAMP()"]
+)
+async def test_a_statement_that_can_tell_the_protocols_apart_gets_psycopgs(
+    open_pool, no_timer, sql
+):
+    pool = await open_pool()
+    await dirty(pool)
+    assert await pool.fetchval(sql) is True
+
+
+@pytest.mark.skipif(psycopg.__version__ == "3.2.1", reason="it keeps no unread notifications")
+async def test_notifies_gives_those_that_arrive_with_the_reset(postgres, url, open_pool, no_timer):
+    pool = await open_pool(init=lambda conn: conn.execute("listen of_init"))
+    await dirty(pool, "listen private")
+    async with pool.acquire() as conn:
+        postgres.sql("notify private; notify of_init", database=url)
+        heard = [note.channel async for note in conn.notifies(timeout=2, stop_after=1)]
+    assert heard == ["of_init"]
+
+
+async def test_the_reset_is_prepared_whatever_the_default_isolation(open_pool, no_timer):
+    pool = await open_pool(settings={"default_transaction_isolation": "serializable"})
+    prefix = await dirty(pool)
+    assert await pool.fetchval("select current_setting('transaction_isolation')") == "serializable"
+    assert prefix._failures == 0
