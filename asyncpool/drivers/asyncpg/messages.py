@@ -54,6 +54,8 @@ def statements(sqls: tuple[str, ...]) -> bytes:
 
 
 BEGIN, BEGIN_READ_ONLY = statement("BEGIN"), statement("BEGIN READ ONLY")
+ROLLBACK = statement("ROLLBACK")
+_BEGIN_SETUP, _COMMIT = statement("START TRANSACTION"), statement("COMMIT")
 
 
 class Reset:
@@ -90,6 +92,26 @@ class Reset:
         parses = b"".join(parse(name, sql) for sql, name in names.items())
         self.fresh = [*map(statement, (*start, *discarding)), parses + statement("COMMIT")]
 
+    def merge(self, due: Sequence[bytes], form: Sequence[bytes]) -> Sequence[bytes]:
+        """The reset for when `form` is called for, and `due` has yet to be sent."""
+        if _BEGIN_SETUP in due:
+            return self.discarding  # it does all that any other would have
+        return due if form is self.usual or due in (self.discarding, self.fresh) else form
+
+    def after_failure(self, sent: Sequence[bytes], reason: str) -> Sequence[bytes]:
+        """What to send in place of a reset, and any setup, that failed for a guard's `reason`."""
+        setup_at = sent.index(_BEGIN_SETUP) if _BEGIN_SETUP in sent else len(sent)
+        again = list(self.fresh if setup_at > 1 else ())  # not for a ROLLBACK alone
+        if reason.startswith(RAN_PREPARE):
+            again.insert(1, statement("DEALLOCATE ALL"))
+        return (ROLLBACK, *again, *sent[setup_at:])
+
+
+def with_setup(due: Sequence[bytes], setup: Sequence[bytes]) -> Sequence[bytes]:
+    """`due`, and then `setup` in a transaction that it shares with any earlier setup."""
+    start = due[:-1] if _BEGIN_SETUP in due else (*due, _BEGIN_SETUP)
+    return (*start, *setup, _COMMIT)
+
 
 #: Sessions that are alike share one.
 shared_reset = functools.lru_cache(maxsize=8)(Reset)
@@ -98,6 +120,12 @@ shared_reset = functools.lru_cache(maxsize=8)(Reset)
 def _guard(query: str) -> str:
     """Fails if `query` gives a reason to."""
     return f"SELECT pg_catalog.current_setting('{GUARD_MESSAGE}' || why) FROM ({query}) AS q(why)"
+
+
+def guard_reason(error: bytes) -> str:
+    """Why a guard failed, or nothing if the error is not a guard's."""
+    _, _, rest = error.partition(GUARD_MESSAGE.encode())
+    return rest.partition(b'"')[0].partition(b"\0")[0].decode(errors="replace")
 
 
 def rows(reply: bytes, encoding: str) -> list[list[str | None]]:

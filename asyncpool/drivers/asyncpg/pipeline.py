@@ -30,8 +30,7 @@ from typing import TYPE_CHECKING, NoReturn
 import asyncpg
 
 from asyncpool.drivers.asyncpg import messages, private
-from asyncpool.drivers.asyncpg.messages import BEGIN, SYNC, statement
-from asyncpool.drivers.postgres.baseline import GUARD_MESSAGE
+from asyncpool.drivers.asyncpg.messages import BEGIN, ROLLBACK, SYNC
 from asyncpool.drivers.postgres.flush import FlushTimer
 
 if TYPE_CHECKING:
@@ -43,8 +42,6 @@ _IDLE, _FAILED = _READY + b"I", _READY + b"E"
 _LONGEST_ERROR = 1024
 _QUERY, _PARSE, _COPY_DATA = b"QPd"
 _COPY_IN_RESPONSE = re.compile(rb"G\0\0..[\0\1]", re.S)
-_ROLLBACK = statement("ROLLBACK")
-_BEGIN_SETUP, _COMMIT = statement("START TRANSACTION"), statement("COMMIT")
 
 
 @functools.lru_cache(maxsize=8)
@@ -151,15 +148,7 @@ class Pipeline(asyncio.BufferedProtocol):
     def defer_reset(self, form: Sequence[bytes]) -> None:
         """Reset the session before it does anything else. It must be idle."""
         self._timer.start(not self._due)
-        if not self._due:
-            self._due = form
-        elif _BEGIN_SETUP in self._due:
-            self._due = self.reset.discarding  # it does all that any other would have
-        elif form is not self.reset.usual and self._due not in (
-            self.reset.discarding,
-            self.reset.fresh,
-        ):
-            self._due = form  # it does more than the one that is due
+        self._due = self.reset.merge(self._due, form) if self._due else form
         self.is_unreported = True
 
     def prepare_reset(self) -> None:
@@ -176,8 +165,7 @@ class Pipeline(asyncio.BufferedProtocol):
 
     def defer_setup(self, statements: Sequence[bytes]) -> None:
         """Commit `statements` after any reset. As with that, nothing runs behind their failure."""
-        start = self._due[:-1] if _BEGIN_SETUP in self._due else (*self._due, _BEGIN_SETUP)
-        self._due = (*start, *statements, _COMMIT)
+        self._due = messages.with_setup(self._due, statements)
 
     def defer_commit(self) -> bool:
         """Make a setup of a transaction that is still to be sent, if there is one."""
@@ -189,7 +177,7 @@ class Pipeline(asyncio.BufferedProtocol):
 
     def defer_restart(self, opening: Sequence[bytes]) -> None:
         """Replace the failed transaction that `opening` began with a new one."""
-        self.opening, self._tail = (_ROLLBACK, *opening), b""
+        self.opening, self._tail = (ROLLBACK, *opening), b""
 
     def defer_rollback(self) -> None:
         """End the transaction, and be idle at once. It must be ready. `send_rollback` follows."""
@@ -200,7 +188,7 @@ class Pipeline(asyncio.BufferedProtocol):
             self.is_holding, self._behind = False, []
         self._sent_reset = self._sent_opening = ()
         self._tail, self._owed, self._needs_sync = _IDLE, 1, True
-        self._unsent = _ROLLBACK
+        self._unsent = ROLLBACK
         self._timer.start(postpone=True)
 
     def send_rollback(self) -> None:
@@ -381,7 +369,7 @@ class Pipeline(asyncio.BufferedProtocol):
             self._transport.abort()
             return error  # it is given as the reason why the connection closed
         opening = self._sent_opening
-        if opening and self._owed < len(opening) - opening.count(_ROLLBACK):
+        if opening and self._owed < len(opening) - opening.count(ROLLBACK):
             # The borrower's own settings are at fault, and have aborted its transaction.
             self._owed = 0
             if self._behind[0].startswith(b"Q"):
@@ -389,17 +377,11 @@ class Pipeline(asyncio.BufferedProtocol):
             return error
 
         # A guard has failed, or a function has dropped the reset's statements.
-        _, _, rest = error.partition(GUARD_MESSAGE.encode())
-        reason = rest.partition(b'"')[0].partition(b"\0")[0].decode(errors="replace")
+        reason = messages.guard_reason(error)
         self._session.clear_statement_cache()
         if reason:
             self._session.on_finding(reason)
-        sent = self._sent_reset
-        setup_at = sent.index(_BEGIN_SETUP) if _BEGIN_SETUP in sent else len(sent)
-        again = list(self.reset.fresh if setup_at > 1 else ())  # not for a ROLLBACK alone
-        if reason.startswith(messages.RAN_PREPARE):
-            again.insert(1, statement("DEALLOCATE ALL"))
-        self._sent_reset, self._owed = (_ROLLBACK, *again, *sent[setup_at:]), 0
+        self._sent_reset, self._owed = self.reset.after_failure(self._sent_reset, reason), 0
         if not self.is_holding:
             self._behind = self._unless_cancelled(self._behind)
         self._send_prefix(SYNC if self.is_holding else b"".join(self._behind), first=SYNC)
