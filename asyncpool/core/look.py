@@ -27,6 +27,9 @@ class Asker(Protocol):
     def on_connecting(self, look: Look) -> None:
         """An extra connection is being opened. If no other call follows, it got no answer."""
 
+    def on_greeted(self, look: Look) -> None:
+        """Its login is taking long, but the server answers."""
+
     async def on_connected(self, look: Look, other: Any) -> None:
         """Ask the questions. If that fails on a spare connection, an extra one is tried."""
 
@@ -130,7 +133,7 @@ class Look:
         """A login can hang on a healthy server: behind a catalog's lock, or in a pooler's queue."""
         await asyncio.sleep(delay)
         if await self._probe.greets(self.address):
-            self._asker.on_doubt(self)
+            self._asker.on_greeted(self)
 
     def _extra_done(self, error: BaseException | None) -> None:
         if error is not None:

@@ -210,6 +210,11 @@ class StallMonitor:
                 stall.evidence, stall.suspect_since = _UNANSWERED, self._time
                 stall.received = received
 
+    def on_greeted(self, look: Look) -> None:
+        for stall in self._at(look.address).values():
+            if stall.evidence is _UNANSWERED:
+                stall.acquit(self._time)
+
     async def on_connected(self, look: Look, other: Any) -> None:
         for stall in self._at(look.address).values():
             if stall.evidence is _UNANSWERED and not look.is_on_spare:

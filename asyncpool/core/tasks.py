@@ -42,7 +42,7 @@ def await_chains(task: Any, above: tuple[Any, ...] = ()) -> Iterator[tuple[Any, 
 def _awaited_by(task: asyncio.Task[Any]) -> list[Any]:
     for frame in list(frames_of(task.get_coro()))[-1:]:
         if frame.f_code is asyncio.wait_for.__code__:  # which makes a task before Python 3.12
-            return [frame.f_locals.get("fut")]
+            return _gathered(frame.f_locals.get("fut"))
         if frame.f_globals is asyncio.TaskGroup.__aexit__.__globals__:
             return list(getattr(frame.f_locals.get("self"), "_tasks", ()))
     return _gathered(getattr(task, "_fut_waiter", None))

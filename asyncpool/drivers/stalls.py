@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import errno
 import os
@@ -11,6 +12,7 @@ import struct
 import sys
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from asyncpool.base.stalls import Conn, StallProbe
 from asyncpool.drivers.sockets import has_input
@@ -25,6 +27,8 @@ _TCP_COUNTERS = struct.Struct("120xQQ")
 
 class SocketProbe(StallProbe[Conn]):
     """Adds what the kernel knows to what the driver does, as TLS and buffers lie between them."""
+
+    _first_message = b""  # what a client sends before the server speaks
 
     @abstractmethod
     def _fileno(self, conn: Conn) -> int | None:
@@ -54,6 +58,17 @@ class SocketProbe(StallProbe[Conn]):
                 peer: Hashable = sock.getpeername()
                 return peer[:2] if isinstance(peer, tuple) else peer
         return None
+
+    async def greets(self, address: Any) -> bool:
+        if isinstance(address, tuple):
+            reader, writer = await asyncio.open_connection(*address)
+        else:
+            reader, writer = await asyncio.open_unix_connection(address)
+        try:
+            writer.write(self._first_message)
+            return bool(await reader.read(1))
+        finally:
+            writer.transport.abort()
 
     def is_unanswered(self, error: BaseException) -> bool:
         # Drivers wrap the system's error, and libpq keeps only its text.

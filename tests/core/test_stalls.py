@@ -16,6 +16,7 @@ class Probe(StallProbe):
     def __init__(self, connector):
         self._connector = connector
         self.looks, self.ended = [], []
+        self.is_greeting = False
 
     def progress(self, conn):
         return 0 if conn.busy else None
@@ -31,6 +32,9 @@ class Probe(StallProbe):
 
     async def connect(self, address, arguments):
         return await self._connector.connect(**arguments)
+
+    async def greets(self, address):
+        return self.is_greeting
 
     def is_unanswered(self, error):
         return isinstance(error, TimeoutError)
@@ -150,6 +154,18 @@ async def test_any_answer_is_a_sign_of_life(steps):
     connector.steps = steps
     await use(pool, 100)
     connector.steps = {}
+
+
+@virtual
+async def test_slow_logins_to_a_server_that_answers_neither_cut_nor_hide_a_stall():
+    pool, connector = await full_pool(ProbedConnector(), max_size=1)
+    connector.stall_probe.is_greeting, connector.steps["connect"] = True, hang
+    await use(pool, 50)
+    connector.steps["connect"] = takes(5)
+    call = spawn(time_to_fail(pool, delay=10))
+    await asyncio.sleep(5)
+    connector.silence()
+    assert await call < 20
 
 
 @virtual

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 import struct
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,7 +16,6 @@ from asyncpool.drivers.postgres.session import PostgresSession
 from asyncpool.drivers.stalls import SESSION_HAS_ENDED, WAITS_FOR_CLIENT, SocketProbe
 
 _QUERY_CANCELED = "57014"
-_SSL_REQUEST = struct.pack("!ii", 8, 80877103)
 _CLIENT_WAITS = ("ClientRead", "ClientWrite", "idle")
 _REPLACED = "it has since been restarted, or a standby has taken its place"
 # Only the role that logged in may see and signal its other sessions.
@@ -67,6 +65,8 @@ def _microseconds(json: str) -> int:
 class PostgresProbe(SocketProbe[Conn]):
     """The base class of the asyncpg and psycopg probes."""
 
+    _first_message = struct.pack("!ii", 8, 80877103)  # SSLRequest
+
     def __init__(
         self,
         session_of: Callable[[Conn], PostgresSession],
@@ -89,17 +89,6 @@ class PostgresProbe(SocketProbe[Conn]):
         only_address.set(address)  # each look has a context of its own
         conn: Conn = await self._log_in(arguments)
         return conn
-
-    async def greets(self, address: Any) -> bool:
-        if isinstance(address, tuple):
-            reader, writer = await asyncio.open_connection(*address)
-        else:
-            reader, writer = await asyncio.open_unix_connection(address)
-        try:
-            writer.write(_SSL_REQUEST)
-            return bool(await reader.read(1))
-        finally:
-            writer.transport.abort()
 
     async def inspect(self, other: Conn, conns: Sequence[Conn]) -> Findings:
         findings, session = Findings(), self._session(other)

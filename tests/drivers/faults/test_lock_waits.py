@@ -193,7 +193,7 @@ async def test_the_wait_may_be_in_a_task_that_the_holder_awaits(open_pool):
 
     waits = (
         lambda statement: statement,
-        lambda statement: asyncio.gather(asyncio.sleep(0), asyncio.gather(statement)),
+        lambda statement: asyncio.wait_for(asyncio.gather(asyncio.gather(statement)), 60),
         lambda statement: asyncio.gather(asyncio.wait_for(statement, 60)),
         in_group,
     )

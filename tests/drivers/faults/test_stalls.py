@@ -296,6 +296,24 @@ async def another_server_at_the_same_address_is_not_believed(driver, db, spare_d
     assert link.attempts > 1
 
 
+@KEPT.on([ASYNCPG])
+async def a_statement_that_a_pooler_holds_back_is_left_alone(driver, db, relay):
+    with PgBouncer(db.server, default_pool_size=1) as pooler:
+        link = relay(pooler.route(db.url))
+        pool = await filled(await db.open(link.url, max_size=3, pgbouncer=True, **QUICK))
+        await asyncio.gather(slow(driver, pool), pool.fetchval("select 1"))
+        link.black_hole()
+        await is_cut(driver, pool.fetchval("select 1"), "got no answer")
+
+
+@KEPT.on([ASYNCMY])
+async def a_login_that_is_answered_but_slow_is_a_sign_of_life(driver, db):
+    connect_args = {"init_command": "do sleep(2 * (select count(*) from items where id = 10))"}
+    pool = await db.open(max_size=1, connect_args=connect_args, **QUICK)
+    await pool.execute(db.insert, 10, "a")
+    await slow(driver, pool, 0.7)
+
+
 @KEPT.on(POSTGRES)
 async def a_copy_that_trickles_out_of_a_tunnel_is_no_stall(driver, db, link):
     if int(db.outside("show server_version_num")[0][0]) < 140000:
@@ -345,16 +363,6 @@ async def test_a_session_that_ended_unheard_is_found_past_a_silent_spare(driver,
     link.black_hole_existing()
     db.kill_sessions()
     await is_cut(driver, pool.fetchval("select 1"), "the session has ended")
-
-
-@on([ASYNCPG])
-async def test_a_statement_that_a_pooler_holds_back_is_left_alone(driver, db, relay):
-    with PgBouncer(db.server, default_pool_size=1) as pooler:
-        link = relay(pooler.route(db.url))
-        pool = await filled(await db.open(link.url, max_size=3, pgbouncer=True, **QUICK))
-        await asyncio.gather(slow(driver, pool), pool.fetchval("select 1"))
-        link.black_hole()
-        await is_cut(driver, pool.fetchval("select 1"), "got no answer")
 
 
 @on([ASYNCPG])
