@@ -31,7 +31,7 @@ def place_of(code: CodeType, line: int | None) -> str:
     return f"{os.path.basename(code.co_filename)}:{line or code.co_firstlineno}"
 
 
-def holder_of(state: State, lease: Lease[Any]) -> Holder:
+def holder_of(state: State, lease: Lease[Any], now: float | None = None) -> Holder:
     task = lease.task
     if isinstance(task, str | None):
         name, awaiting = task or "", None
@@ -39,7 +39,7 @@ def holder_of(state: State, lease: Lease[Any]) -> Holder:
         name, awaiting = task.get_name(), None if task.done() else awaiting_place(task)
     chain = state.lock_waits.get(lease) if lease.in_flight else None
     return Holder(
-        held_for=state.clock.now() - lease.since,
+        held_for=(now or state.clock.now()) - lease.since,
         in_transaction=ask(state.connector.in_transaction, lease.conn),
         label=None if lease.label is None else text_of(lease.label),
         task=name,
@@ -61,7 +61,8 @@ def _lock_wait(chain: list[tuple[int, Lease[Any] | None]]) -> str:
 
 def holders_of(state: State) -> list[Holder]:
     """Every lease that is out, the longest held first."""
-    return [holder_of(state, lease) for lease in list(state.bag.lent.values())]
+    now = state.clock.now()  # once, or their times would not keep their order
+    return [holder_of(state, lease, now) for lease in list(state.bag.lent.values())]
 
 
 class Explainer:
