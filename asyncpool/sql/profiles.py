@@ -10,10 +10,11 @@ _QUICK, _SLOW = 0.001, 0.01
 _NEAR = 0.008
 # Past these, finding a reply among its neighbours' costs more than a lease would.
 _MOST_BYTES, _MOST_ROWS = 16 * 1024, 200
-# After a slow, large or failed run, this many are plain. It grows if another such run comes soon.
+# After a slow or large run, this many are plain. It grows if another such run comes soon.
 _FEWEST_PLAIN_RUNS, _MOST_PLAIN_RUNS, _GROWTH, _SOON = 2, 2048, 4, 1000
 # A plain run that seems slow may be the loop's doing, so it can bring no more than this many.
 _MOST_RENEWED_RUNS = 256
+_RUNS_AFTER_ERROR = 4  # an error holds its neighbours up far less
 _FEWEST_IN_MEAN, _MOST_IN_MEAN = 4, 64
 _MOST_PROFILES = 4096
 # A batch is late after this long and two round trips. One may be spent waiting for a reset.
@@ -57,15 +58,19 @@ class Profile:
             self.forget_cost()
             self.note_outlier()
 
-    def note_plain_run(self, took: float, rows: int) -> None:
-        """This cannot tell the server's time from the network's, so it looks for a change."""
-        if took > _LATE_AFTER + 2 * self._plain_time or rows > _MOST_ROWS:
+    def note_plain_run(self, took: float, rows: int) -> bool:
+        """Returns whether it took much longer than the last, through the server or the network."""
+        is_late, self._plain_time = took > _LATE_AFTER + 2 * self._plain_time, took
+        if is_late or rows > _MOST_ROWS:
             if self.plain_runs_left < _MOST_RENEWED_RUNS:
                 self.note_outlier()
                 self.plain_runs_left = min(self.plain_runs_left, _MOST_RENEWED_RUNS)
         elif self.can_share:
             self._good_runs += 1
-        self._plain_time = took
+        return is_late
+
+    def note_error(self) -> None:
+        self.can_share, self.plain_runs_left = False, max(self.plain_runs_left, _RUNS_AFTER_ERROR)
 
     def forget_cost(self) -> None:
         """Have it measured afresh. The mean would take many runs to follow a change."""

@@ -141,7 +141,7 @@ class SharedLease:
             if self._task.cancelling():
                 profile.forget_cost()
             else:
-                profile.note_outlier()
+                profile.note_error()
         else:
             for answer, _, profile, _ in members:
                 if answer.done():  # it was abandoned, so no later batch will show if it is slow

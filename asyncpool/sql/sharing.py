@@ -90,8 +90,14 @@ class Sharing:
                 read.batches += 1
             now = self._state.clock.now
             sent_at = now()
-            result = await self._reads.run_on(lease, read)
-            profile.note_plain_run(now() - sent_at, len(result) if read.method == "fetch" else 1)
+            try:
+                result = await self._reads.run_on(lease, read)
+            except Exception:
+                profile.note_error()  # if it failed while being measured, it would run twice
+                raise
+            count = len(result) if read.method == "fetch" else 1
+            if profile.note_plain_run(now() - sent_at, count):
+                self._profiles.note_late()
             return result
         finally:
             self._running -= 1
@@ -145,7 +151,7 @@ class Sharing:
         if rows is not None:
             return _result(read, rows)
         # It keeps its connection: back in the queue, it could time out and lose its own error.
-        profile.note_outlier()
+        profile.note_error()
         await self._connector.rollback(conn)
         return await self._connector.read(conn, read.method, read.sql, read.args, read.settings)
 

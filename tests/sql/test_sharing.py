@@ -125,6 +125,15 @@ async def test_sharing_goes_on_when_the_round_trip_grows():
 
 
 @virtual
+async def test_a_statement_that_sometimes_fails_goes_on_sharing():
+    pool, _ = await warm_pool(max_size=2)
+    for _ in range(10):
+        reads = (read(pool, size=10 if n % 50 else Refused) for n in range(1, 101))
+        await asyncio.gather(*reads, return_exceptions=True)
+    assert pool.stats().batched_reads > 800
+
+
+@virtual
 async def test_every_read_is_counted_and_told_to_listeners():
     pool, _ = await warm_pool(max_size=2)
     pool.add_listener(recorder := Recorder())

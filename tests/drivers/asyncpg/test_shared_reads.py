@@ -303,6 +303,23 @@ async def test_a_timeout_is_met_once_by_a_read_that_is_being_measured(pool, othe
     assert pool.stats().requests == before + 1
 
 
+async def test_a_statement_that_always_fails_runs_once_for_each_call(postgres_url, other):
+    notices = []
+
+    async def init(conn):
+        conn.add_log_listener(lambda _, notice: notices.append(notice.message))
+
+    await other.execute(FUNCTION)
+    async with asyncpool.create_pool(postgres_url, max_size=1, init=init) as pool:
+        for _ in range(10):
+            with pytest.raises(asyncpg.RaiseError):
+                await pool.reader().fetch(
+                    ACT, 0, "do $x$ begin raise notice 'ran'; raise 'no'; end $x$"
+                )
+        await asyncio.sleep(0)
+    assert notices.count("ran") == 10
+
+
 async def test_query_loggers_see_each_read_once(postgres_url):
     logged = []
 
