@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import AsyncGeneratorType
 from typing import Any
@@ -191,6 +191,15 @@ class ServerCursor(Cursor):
         return await self._track(self._peek().execute(*args, **kwargs))
 
 
+class Copy(Dependent[psycopg.AsyncCopy]):
+    __slots__ = ()
+
+    async def write_row(self, row: Sequence[Any]) -> None:
+        """Most rows only go into a buffer, and tracking each would take longer than that."""
+        if data := private.buffer_row(copy := self._peek(), row):
+            await self._track(copy.writer.write(data))
+
+
 class Stream(Dependent[AsyncGenerator[Any, None]]):
     """What `stream`, `notifies` and the like return."""
 
@@ -255,7 +264,7 @@ PROXIES = Proxies(
         private.BlockType: Block,
         psycopg.AsyncTransaction: Dependent,
         psycopg.AsyncPipeline: Dependent,
-        psycopg.AsyncCopy: Dependent,
+        psycopg.AsyncCopy: Copy,
         psycopg.copy.AsyncLibpqWriter: Dependent,
     },
 )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import psycopg
 from psycopg import _preparing, errors, generators, pq, waiting
-from psycopg.abc import PQGen
+from psycopg.abc import Buffer, PQGen
 from psycopg.adapt import AdaptersMap
 from psycopg.pq.abc import PGresult
 
@@ -216,6 +216,11 @@ def keep_notifications(conn: Connection, channels: Collection[str]) -> None:
         wanted = [notification for notification in backlog if notification.channel in channels]
         backlog.clear()
         backlog.extend(wanted)
+
+
+def buffer_row(copy: psycopg.AsyncCopy, row: Sequence[Any]) -> Buffer:
+    """Add a row to a COPY's buffer, and return the buffer if it is full."""
+    return copy.formatter.write_row(row)
 
 
 def prepared_names(conn: Connection) -> dict[Any, bytes]:

@@ -115,6 +115,9 @@ class Waiter:
                 self._steps += 1
                 if self._steps >= _STEPS_AT_ONCE and self._pgconn.transaction_status == ACTIVE:
                     self._steps = 0
+                    if self._pgconn.flush():  # psycopg 3.2 would put a whole COPY in memory
+                        gen = _started(_flush(self._pgconn))  # type: ignore[assignment]
+                        await self._continue(gen, READ | WRITE)
                     await asyncio.sleep(0)
                 result: Result = done.value
             else:
@@ -331,6 +334,11 @@ def _left_pipeline_mode(pgconn: PGconn) -> bool:
     except psycopg.OperationalError:
         return False
     return True
+
+
+def _flush(pgconn: PGconn) -> PQGen[None]:
+    yield private.PAUSE
+    yield from generators.send(pgconn)
 
 
 def _skip_pipeline(pgconn: PGconn) -> PQGen[None]:

@@ -440,3 +440,26 @@ async def test_leaving_a_copy_out_early_keeps_the_connection(open_pool):
         assert await copy.read_row() == ("1",)
     assert await pool.fetchval("select 'next'") == "next"
     assert pool.stats().connects == 1
+
+
+async def test_a_copy_waits_for_a_server_that_does_not_read(open_pool, url, relay):
+    link, chunks = relay(url), iter(range(1, 2000))
+    pool = await open_pool(link.url)
+    with pytest.raises(TimeoutError):
+        async with pool.acquire() as conn, asyncio.timeout(None) as limit:
+            conn.session.waiter.cancel_timeout = 0.05
+            async with conn.cursor().copy("copy items from stdin") as copy:
+                link.black_hole_existing()
+                limit.reschedule(asyncio.get_running_loop().time() + 0.3)
+                for _ in chunks:
+                    await copy.write(b"1\n" * 2**14)
+    assert next(chunks, None), "64 MB went into libpq's buffer"
+
+
+async def test_a_copy_takes_rows_until_the_lease_ends(pool):
+    async with pool.transaction() as conn, conn.cursor().copy("copy items from stdin") as copy:
+        for n in range(20_000):
+            await copy.write_row([n])
+    assert await ids(pool) == list(range(20_000))
+    with pytest.raises(ConnectionReleased):
+        await copy.write_row([0])
