@@ -14,6 +14,7 @@ _MOST_BYTES, _MOST_ROWS = 16 * 1024, 200
 _FEWEST_PLAIN_RUNS, _MOST_PLAIN_RUNS, _GROWTH, _SOON = 2, 2048, 4, 1000
 # A plain run that seems slow may be the loop's doing, so it can bring no more than this many.
 _MOST_RENEWED_RUNS = 256
+_MOST_PASSED_BY = 3
 _RUNS_AFTER_ERROR = 4  # an error holds its neighbours up far less
 _FEWEST_IN_MEAN, _MOST_IN_MEAN = 4, 64
 _MOST_PROFILES = 4096
@@ -58,10 +59,13 @@ class Profile:
             self.forget_cost()
             self.note_outlier()
 
-    def note_plain_run(self, took: float, rows: int) -> bool:
-        """Returns whether it took much longer than the last, through the server or the network."""
+    def note_plain_run(self, took: float, rows: int, passed_by: float) -> bool:
+        """Returns whether it took much longer than the last, through the server or the network.
+
+        `passed_by` is how many runs began meanwhile on each connection. A busy loop stops them.
+        """
         is_late, self._plain_time = took > _LATE_AFTER + 2 * self._plain_time, took
-        if is_late or rows > _MOST_ROWS:
+        if is_late or rows > _MOST_ROWS or (passed_by > _MOST_PASSED_BY and took > _SLOW / 2):
             if self.plain_runs_left < _MOST_RENEWED_RUNS:
                 self.note_outlier()
                 self.plain_runs_left = min(self.plain_runs_left, _MOST_RENEWED_RUNS)

@@ -89,14 +89,15 @@ class Sharing:
                     return _result(read, rows)
                 read.batches += 1
             now = self._state.clock.now
-            sent_at = now()
+            sent_at, runs_left = now(), profile.plain_runs_left
             try:
                 result = await self._reads.run_on(lease, read)
             except Exception:
                 profile.note_error()  # if it failed while being measured, it would run twice
                 raise
             count = len(result) if read.method == "fetch" else 1
-            if profile.note_plain_run(now() - sent_at, count):
+            passed_by = (runs_left - profile.plain_runs_left) / self._state.config.max_size
+            if profile.note_plain_run(now() - sent_at, count, passed_by):
                 self._profiles.note_late()
             return result
         finally:

@@ -205,6 +205,19 @@ async def test_a_statement_that_is_often_slow_stops_sharing():
 
 
 @virtual
+async def test_a_statement_that_is_often_a_little_slow_stays_out_of_batches():
+    pool, _ = await warm_pool(max_size=4)
+
+    async def run(count):
+        await asyncio.gather(*(read(pool, 0, QUICK if n % 20 else 0.015) for n in range(count)))
+
+    await run(1000)
+    before = pool.stats().batched_reads
+    await run(3000)
+    assert pool.stats().batched_reads == before
+
+
+@virtual
 async def test_a_statement_that_has_become_slower_is_seldom_measured():
     pool, connector = await warm_pool(max_size=5)
     await asyncio.gather(*(read(pool) for _ in range(100)))
