@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
@@ -11,10 +12,10 @@ from asyncpool.base.config import Config
 from asyncpool.base.connector import Conn, Fault, ListenConnector
 from asyncpool.base.errors import ConfigError
 from asyncpool.drivers.failover import Demoted, Failover
-from asyncpool.drivers.postgres import locks, poolers, stalls
+from asyncpool.drivers.postgres import locks, poolers, replication, stalls
 from asyncpool.drivers.postgres.baseline import Baseline, survey
 from asyncpool.drivers.postgres.reads import CANNOT_UNDO
-from asyncpool.drivers.postgres.replication import WalStatus, status_query
+from asyncpool.drivers.postgres.replication import WalStatus
 from asyncpool.drivers.postgres.session import PoolerMode, PostgresSession
 from asyncpool.drivers.postgres.settings import check_options, setting_texts, settings_statement
 from asyncpool.drivers.postgres.transactions import READ_ONLY_TRANSACTION
@@ -35,6 +36,7 @@ _DEMOTED_QUERY = (
     "SELECT FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only' "
     "AND (reset_val = 'on' OR pg_catalog.pg_is_in_recovery())"
 )
+_BACKEND_EXIT = 0.05  # about how long a server needs to see that a client has left
 _FOUND_TRANSACTION_MODE = (
     "the database is behind a pooler in transaction mode, where each transaction may run in a "
     "different server session"
@@ -49,6 +51,8 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
 
     #: Set by a pool with replicas, which must know the server that each connection leads to.
     check_new_connection: Callable[[Conn], Awaitable[None]] | None = None
+    #: Also set by it. If the server is full, this says whether it could free a connection there.
+    make_room: Callable[[], bool] | None = None
 
     def __init__(self) -> None:
         self._sessions: set[Session] = set()
@@ -109,7 +113,13 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
         transaction_mode = self._is_transaction_mode(config)
         self._refuse_session_state(config)
         arguments = self._connect_arguments(config, given, transaction_mode=transaction_mode)
-        conn = await self._open(arguments)
+        try:
+            conn = await self._open(arguments)
+        except Exception as error:
+            if not (self.make_room and replication.is_server_full(error) and self.make_room()):
+                raise
+            await asyncio.sleep(_BACKEND_EXIT)
+            conn = await self._open(arguments)
         session = self._session(conn)
         try:
             names = (name for marker, name in _OTHER_SERVERS.items() if session.reported(marker))
@@ -282,10 +292,19 @@ class PostgresConnector(ListenConnector[Conn], Generic[Conn, Session]):
     async def unlock(self, conn: Conn, key: int) -> None:
         await self._session(conn).run(locks.unlock_query(key))
 
-    async def wal_status(self, conn: Conn, primary: WalStatus | None = None) -> WalStatus:
+    async def prepare_wal_status(self, conn: Conn) -> bool:
+        """For a connection that is never lent. Returns what `wal_status` takes as `is_prepared`."""
+        session = self._session(conn)
+        if not session.pooler:
+            await session.run(replication.PREPARE_STATUS)
+        return not session.pooler
+
+    async def wal_status(
+        self, conn: Conn, primary: WalStatus | None = None, is_prepared: bool = False
+    ) -> WalStatus:
         """Where the server is in the write-ahead log, and if it has the commits of `primary`."""
-        [row] = await self._session(conn).fetch(status_query(primary))
-        return WalStatus.from_row(row)
+        [[answer]] = await self._session(conn).fetch(replication.status_query(primary, is_prepared))
+        return WalStatus.parse(str(answer))
 
     def shares_sessions(self, conn: Conn) -> bool:
         """Tell whether each transaction on `conn` may run in another server session."""

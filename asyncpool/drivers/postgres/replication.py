@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import re
+from typing import NamedTuple
 
 #: How a standby refuses what a primary allows: feature_not_supported (an unlogged table),
 #: object_not_in_prerequisite_state (a WAL function) and read_only_sql_transaction (txid_current).
 _STANDBY_REFUSALS = ("0A000", "55000", "25006")
+# libpq gives no SQLSTATE for a login.
+_SERVER_FULL = re.compile("too many (connections|clients)|remaining connection slots")
 _MOST_TRANSACTIONS_COMPARED = 2000
 _WAL_PAGE = 8192
 
 # On a primary this is the insert position, as an asynchronous commit returns before it is
 # written or flushed. It is read after the statement's snapshot, and so covers all commits in that.
 # A standby shows the timeline that it streams to pg_read_all_stats alone. Other roles get the one
-# in its control file, which is never too new.
-_STATUS_QUERY = """SELECT
+# in its control file, which is never too new. One column is the quickest to decode.
+_STATUS_QUERY = """SELECT pg_catalog.format('%s %s %s %s %s %s %s %s %s %s %s',
     pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.pg_postmaster_start_time()), 'hex'),
-    (pg_catalog.pg_control_system()).system_identifier, pg_catalog.current_database(), standby,
+    (pg_catalog.pg_control_system()).system_identifier, standby,
     CASE WHEN standby THEN GREATEST(
             (pg_catalog.pg_control_checkpoint()).timeline_id,
             (pg_catalog.pg_control_recovery()).min_recovery_end_timeline,
@@ -25,13 +27,16 @@ _STATUS_QUERY = """SELECT
         )::text ELSE pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_insert_lsn()) END,
     pg_catalog.txid_current_snapshot(), {has_commits},
     CASE WHEN standby THEN pg_catalog.pg_last_wal_replay_lsn()
-        ELSE pg_catalog.pg_current_wal_insert_lsn() END,
+        ELSE pg_catalog.pg_current_wal_insert_lsn() END - '0/0',
     CASE WHEN standby THEN pg_catalog.pg_last_wal_receive_lsn()
-        ELSE pg_catalog.pg_current_wal_flush_lsn() END,
+        ELSE pg_catalog.pg_current_wal_flush_lsn() END - '0/0',
     CASE WHEN standby THEN pg_catalog.pg_is_wal_replay_paused() END,
     pg_catalog.date_part('epoch', CASE WHEN standby THEN pg_catalog.pg_last_xact_replay_timestamp()
-        ELSE pg_catalog.now() END)
-FROM pg_catalog.pg_is_in_recovery() AS standby"""
+        ELSE pg_catalog.now() END),
+    pg_catalog.current_database()
+) FROM pg_catalog.pg_is_in_recovery() AS standby"""
+_PLAIN_STATUS_QUERY = _STATUS_QUERY.format(has_commits="NULL")
+PREPARE_STATUS = f"PREPARE asyncpool_wal_status AS {_PLAIN_STATUS_QUERY}"
 
 # A standby can have every commit and still be short of the insert position, for up to 15 seconds:
 # that may lie past a page header, or past an open transaction's WAL, which nobody has flushed.
@@ -63,9 +68,9 @@ class WalStatus(NamedTuple):
     clock: float  # the primary's: now, or on a standby at the last commit that it has replayed
 
     @classmethod
-    def from_row(cls, row: Sequence[Any]) -> WalStatus:
-        server, cluster, database, standby, timeline, snapshot, has_commits, *rest = row
-        position, flushed, paused, clock = rest
+    def parse(cls, answer: str) -> WalStatus:
+        server, cluster, standby, timeline, snapshot, has_commits, *rest = answer.split(" ", 10)
+        position, flushed, paused, clock, database = rest
         return cls(
             server,
             cluster,
@@ -74,8 +79,8 @@ class WalStatus(NamedTuple):
             int(timeline) if standby == "t" else int(timeline[:8], 16),
             snapshot,
             has_commits == "t",
-            _offset(position),
-            _offset(flushed),
+            int(position or 0),
+            int(flushed or 0),
             paused == "t",
             float(clock or 0),
         )
@@ -106,17 +111,17 @@ class WalStatus(NamedTuple):
         return None
 
 
-def status_query(primary: WalStatus | None) -> str:
-    """Gives the row of a `WalStatus`. A standby also says if it has the commits of `primary`."""
-    has_commits = "NULL"
-    if primary is not None and primary.flushed < primary.position:
-        has_commits = _HAS_COMMITS.format(
-            flushed=primary.flushed,
-            position=primary.position,
-            snapshot=primary.snapshot,
-            xmax=int(primary.snapshot.split(":")[1]),
-            most=_MOST_TRANSACTIONS_COMPARED,
-        )
+def status_query(primary: WalStatus | None, is_prepared: bool) -> str:
+    """Gives a `WalStatus`. A standby also says if it has the commits of `primary`."""
+    if primary is None or primary.flushed >= primary.position:
+        return "EXECUTE asyncpool_wal_status" if is_prepared else _PLAIN_STATUS_QUERY
+    has_commits = _HAS_COMMITS.format(
+        flushed=primary.flushed,
+        position=primary.position,
+        snapshot=primary.snapshot,
+        xmax=int(primary.snapshot.split(":")[1]),
+        most=_MOST_TRANSACTIONS_COMPARED,
+    )
     return _STATUS_QUERY.format(has_commits=has_commits)
 
 
@@ -125,6 +130,6 @@ def needs_primary(error: BaseException) -> bool:
     return getattr(error, "sqlstate", None) in _STANDBY_REFUSALS
 
 
-def _offset(lsn: str | None) -> int:
-    high, _, low = (lsn or "0/0").partition("/")
-    return int(high, 16) << 32 | int(low, 16)
+def is_server_full(error: BaseException) -> bool:
+    """Tell whether a login was refused for a limit on connections."""
+    return getattr(error, "sqlstate", None) == "53300" or bool(_SERVER_FULL.search(str(error)))

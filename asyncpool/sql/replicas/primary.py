@@ -41,7 +41,7 @@ class Primary(Monitor):
         return self._is_silent and self.state.clock.now() > self.failed_at + self.silent_after / 2
 
     async def update(self) -> None:
-        status = await self.connector.wal_status(self.conn)
+        status = await self.wal_status()
         if status.is_standby:
             raise ConnectionError("the primary's URL leads to a standby")
         if self.entries_elsewhere(status):

@@ -34,11 +34,13 @@ class Progress:
         # For `max_lag` alone, where no mark shows it: it has the commits from before this time.
         self.presumed_complete_at = -NEVER
 
-    def is_complete_at(self, moment: float) -> bool:
-        """Whether it has every commit that had finished by then."""
-        if self.reached is not None and self.reached.complete_at >= moment:
-            return True
-        return self.presumed_complete_at >= moment
+    @property
+    def complete_at(self) -> float:
+        """It has every commit that had finished by then."""
+        reached, presumed = self.reached, self.presumed_complete_at
+        return (
+            presumed if reached is None or presumed > reached.complete_at else reached.complete_at
+        )
 
     def add(self, mark: Mark) -> None:
         newest = self.ahead[-1] if self.ahead else self.reached

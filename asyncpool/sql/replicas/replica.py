@@ -20,9 +20,7 @@ from asyncpool.sql.replicas.progress import Progress
 # How long a read waits for replay. A replica that is further behind is not waited for at all.
 _CATCH_UP = 0.01
 # For how long an answer shows a read with `max_lag` that the server is still up, and a standby.
-_ANSWER_LIFE = 0.15
-# A pool with no free connection counts as full once it has lent none for this long.
-_FULL_AFTER = 0.25
+_ANSWER_LIFE = 0.1
 _MOST_REFUSALS = 3
 
 
@@ -69,19 +67,23 @@ class Replica(Monitor):
         """Whether a read that began then may run here now."""
         if max_lag:
             is_recent = self._answered_at > began - _ANSWER_LIFE
-            return is_recent and self.is_usable and self._progress.is_complete_at(began - max_lag)
+            return is_recent and self.is_usable and self._progress.complete_at >= began - max_lag
         mark = self._progress.confirmed
-        is_complete = mark is not None and mark.complete_at > began
-        return is_complete and self._checked_at > began and self.is_usable
+        is_complete = self._checked_at > began and mark is not None and mark.complete_at > began
+        return is_complete and self.is_usable
 
     def is_worth_trying(self, now: float, max_lag: float) -> bool:
         """Whether it is fresh enough, or is likely to be found so within a round trip."""
         if not (self.is_usable and self.is_answering(now)):
             return False
         is_outdated = now > self._answered_at + _ANSWER_LIFE
-        if max_lag and (is_outdated or self._progress.is_complete_at(now - max_lag)):
+        if max_lag and (is_outdated or self._progress.complete_at >= now - max_lag):
             return True
-        return (is_outdated or self.lag <= _CATCH_UP) and self._primary.is_answering(now)
+        if not is_outdated and self.lag > _CATCH_UP:
+            if not self.is_asking and now > self.asked_at + self.lag / 2:
+                self.ask()  # a short delay in replay must not keep reads away for long
+            return False
+        return self._primary.is_answering(now) or (max_lag > 0 and self._primary.is_down)
 
     def wait_until_fresh(self, began: float, max_lag: float) -> asyncio.Future[bool]:
         """Gives False as soon as the read would do better elsewhere."""
@@ -105,36 +107,26 @@ class Replica(Monitor):
         now, primary = self.state.clock.now(), self._primary
         longest = max(primary.late_after, self.late_after) + _CATCH_UP
         waiters, self._waiters = self._waiters, []
+        is_hopeful: dict[float, bool] = {}  # by `max_lag`, which most waiters have in common
         for waiter in waiters:
             began, max_lag, future = waiter
             if future.done():
                 continue
             if self.is_fresh(began, max_lag):
                 future.set_result(True)
-            elif now > began + longest or not self.is_worth_trying(now, max_lag):
-                future.set_result(False)
-            else:
+                continue
+            if max_lag not in is_hopeful:
+                is_hopeful[max_lag] = self.is_worth_trying(now, max_lag)
+            if is_hopeful[max_lag] and now <= began + longest:
                 self._waiters.append(waiter)
+            else:
+                future.set_result(False)
         if self._waiters:
             self.timer.fire_by(now + _CATCH_UP)
             if self._progress.ahead and not self.is_asking:
                 self.ask()
             if self._progress.claim is not None and not primary.is_asking:
                 primary.ask()
-
-    def is_full(self, now: float) -> bool:
-        """Whether slow statements or long transactions have all of its connections."""
-        lent = self.state.bag.lent
-        if len(lent) < self.state.config.max_size:
-            return False
-        return now > next(reversed(lent.values())).since + _FULL_AFTER
-
-    def call_queue_away(self, most: int) -> None:
-        """Have some of those that wait for a connection start again elsewhere."""
-        served_at = {lease.task: lease.since for lease in self.state.bag.lent.values()}
-        queued = [task for task, (_, at) in self.visits.items() if served_at.get(task, -NEVER) < at]
-        for task in queued[:most]:
-            self.visits.pop(task)[0].reschedule(-NEVER)
 
     def call_away(self) -> None:
         """Have all that is under way here start again elsewhere."""
@@ -171,7 +163,7 @@ class Replica(Monitor):
     async def update(self) -> None:
         ahead = self._progress.ahead
         target = ahead[-1] if ahead else None
-        status = await self.connector.wal_status(self.conn, target.status if target else None)
+        status = await self.wal_status(target.status if target else None)
         for entry in self.entries_elsewhere(status):  # none of these will be lent again
             self.engine.lifecycle.retire_when_free(entry, CloseReason.FAILOVER)
         before, checked_at = self._known, self._checked_at

@@ -48,7 +48,7 @@ class Router:
             self._engine.require_open()
             read.deadline = after(self.now(), self._state.config.acquire_timeout)
         elif read.losses > 1 and not self.primary.is_down:
-            return self._read_on(None, read)  # where no recovery conflict can cancel it again
+            return self.run(self._read_on, read, 0, self.replicas)  # no conflict cancels it there
         return self.run(self._read_on, read, read.max_lag)
 
     def _read_on(self, replica: Replica | None, read: Read) -> Awaitable[Any]:
@@ -69,19 +69,21 @@ class Router:
         run_on: Callable[[Replica | None, Work], Awaitable[Any]],
         work: Work,
         max_lag: float,
+        tried: Sequence[Replica] = (),
     ) -> Any:
         """Await `run_on(replica, work)`, with None for the primary. It may be cut and repeated."""
-        began = now = self._used_at = self._state.clock.now()
-        if not self._is_busy:
-            self._wake()
+        began = now = self._state.clock.now()
         primary = self.primary
-        tried: tuple[Replica, ...] = ()
         while True:
+            self._used_at = now
+            if not self._is_busy:
+                self._is_busy = True
+                self._timer.fire_by(now)
             replica = self._choose(now, max_lag, tried)
             if replica is None and not max_lag:
                 result = await run_on(None, work)
                 break
-            scope = asyncio.timeout(None)
+            scope = asyncio.Timeout(None)
             try:
                 async with scope:
                     if replica is None:
@@ -103,7 +105,7 @@ class Router:
                         raise
                     tried = ()
                 elif needs_primary(error) and not primary.is_down:
-                    tried, max_lag = tuple(self.replicas), 0
+                    tried, max_lag = self.replicas, 0
                 elif task in replica.visits and not isinstance(error, _TRY_ELSEWHERE):
                     raise  # otherwise it was called away, though the error may have come first
             finally:
@@ -119,12 +121,10 @@ class Router:
         """The least loaded, and among equals the one that was chosen the longest ago."""
         if self._state.bag.paused or self._state.stopping:
             return None
-        best, least, primary = None, (NEVER, NEVER), self.primary
+        best, least = None, (NEVER, NEVER)
         for replica in self.replicas:
             load = len(replica.visits) + len(replica.state.bag.lent), replica.chosen_at
-            if load >= least or replica in tried or not replica.is_worth_trying(now, max_lag):
-                continue
-            if not (replica.is_full(now) and primary.room > 0 and not primary.is_down):
+            if load < least and replica not in tried and replica.is_worth_trying(now, max_lag):
                 best, least = replica, load
         return best
 
@@ -143,10 +143,6 @@ class Router:
                     del self._fallbacks[scope]
                     scope.reschedule(-NEVER)
 
-    def _wake(self) -> None:
-        self._is_busy = True
-        self._timer.fire_by(self.now())
-
     def _tick(self) -> None:
         if self._state.stopping:  # in a forked child, the parent's timer may still be set
             return
@@ -160,9 +156,6 @@ class Router:
         for replica in self.replicas:
             if not replica.is_asking and now >= replica.asked_at + _BUSY_PERIOD / 2:
                 replica.ask()
-            if replica.visits and replica.is_full(now):
-                others = [each.room for each in self.replicas if each.is_worth_trying(now, 0)]
-                replica.call_queue_away(max(0, *others, 0 if primary.is_down else primary.room))
 
     def start(self) -> None:
         """Start asking, once the pools have started."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from asyncpool.base.connector import Conn
 from asyncpool.core.engine import Engine
@@ -37,12 +38,13 @@ class RoutedTransaction(JoiningTransaction[Conn]):
         return super().find_outer() if self._joins else None
 
     async def __aenter__(self) -> Conn:
-        if self._needs_primary or self.lease.task is not None or self.find_outer() is not None:
+        if self.lease.task is not None or self.find_outer() is not None:
             return await super().__aenter__()
         router = self._router
         router.primary.engine.require_open()
         self._outer, self._asked_at = None, router.now()
-        handle: Conn = await router.run(self._begin_on, self.lease, self._max_lag)
+        max_lag, avoided = (0, router.replicas) if self._needs_primary else (self._max_lag, [])
+        handle: Conn = await router.run(self._begin_on, self.lease, max_lag, avoided)
         return handle
 
     async def __aexit__(
@@ -71,13 +73,16 @@ class RoutedTransaction(JoiningTransaction[Conn]):
         self.connector, self._replica = server.connector, replica
         try:
             handle = await lease.__aenter__()
-            # On asyncpg BEGIN alone shows nothing, as it waits for the first statement. A pooler
-            # keeps to one server only inside the transaction.
-            if replica is not None and not replica.is_pooled:
-                await self._check(replica)
+            # BEGIN alone shows nothing, as it waits for the first statement. A pooler keeps to one
+            # server only inside the transaction.
+            if replica is None:
+                if self._max_lag and not server.is_answering(self._router.now()):
+                    await lease.call(self.connector.ping)  # until which a replica may take over
+            elif not replica.is_pooled:
+                await self._check(replica, self.connector.ping)
             await self.begin(handle)
             if replica is not None and replica.is_pooled:
-                await self._check(replica)
+                await self._check(replica, replica.check)
             if replica is not None and lease.task not in replica.visits:
                 raise ReplicaChanged  # it has just been called away
         except BaseException as error:
@@ -92,10 +97,10 @@ class RoutedTransaction(JoiningTransaction[Conn]):
         spent = self._router.now() - self._asked_at
         return asked.copy_for(engine.lender, asked.timeout and max(asked.timeout - spent, 0))
 
-    async def _check(self, replica: Replica) -> None:
+    async def _check(self, replica: Replica, check: Callable[[Any], Awaitable[object]]) -> None:
         """Once the block has begun, it cannot move."""
         try:
             async with asyncio.timeout(replica.silent_after):
-                await self.lease.call(replica.check)
+                await self.lease.call(check)
         except TimeoutError:
             raise ReplicaChanged from None

@@ -6,6 +6,7 @@ import itertools
 import shutil
 import time
 
+import anyio
 import psutil
 import pytest
 
@@ -69,6 +70,88 @@ async def test_a_replica_that_is_lost_after_a_transactions_last_statement(
         await eventually(ends_well_on_the_standby)
         assert not pool.holders()
         link.restore()
+
+
+async def test_max_lag_while_the_primary_is_silent(cluster, driver, relay):
+    link = relay(url_of(cluster.primary))
+    async with cluster.pool(driver, link.url, stall_timeout=None, close_timeout=0) as pool:
+        n = cluster.commit()
+        await reads_reach(pool, *cluster.ports)
+        link.black_hole()
+        await asyncio.sleep(0.02)
+        # These fall back to the primary, which is not yet known to be down.
+        reads = pool.reader(max_lag=0.01).fetchval(COUNT), in_transaction(pool, COUNT, max_lag=0.01)
+        async with asyncio.timeout(10):
+            assert await asyncio.gather(*reads) == [n, n]
+        link.restore()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+async def test_a_server_with_no_room_beyond_max_size(cluster, driver, size):
+    role = f"limited_{driver}_{size}"
+    cluster.primary.sql(f"create role {role} login connection limit {size} in role app")
+    catch_up(cluster.primary, *cluster.standbys)
+    primary, standby = cluster.primary, cluster.standbys[0]
+    urls = primary.url_for(user=role), [standby.url_for(user=role)]
+    async with cluster.pool(driver, *urls, max_size=size, acquire_timeout=5) as pool:
+        async with contextlib.AsyncExitStack() as stack:
+            for _ in range(size):
+                await stack.enter_async_context(pool.acquire())
+        await reads_reach(pool, standby.port)
+        await eventually(lambda: pool.stats().replicas[0].pool.idle == size)
+        with paused(standby):
+            n = cluster.commit()
+            assert await pool.reader().fetchval(COUNT) == n
+        await reads_reach(pool, standby.port)
+
+
+async def test_a_read_that_a_standby_keeps_cancelling_ends_on_the_primary(cluster, driver):
+    standby = cluster.standbys[0]
+    standby.configure(max_standby_streaming_delay=0)
+    sql = f"{PORT} from ledger, pg_sleep(60 * pg_is_in_recovery()::int) where id = 0"
+    async with cluster.pool(driver, replicas=[standby]) as pool:
+        await reads_reach(pool, standby.port)
+        before = pool.stats().primary_reads
+        reads = asyncio.gather(
+            pool.reader(max_lag=60).fetchval(sql),
+            pool.run_transaction(lambda conn: value(conn, sql), readonly=True, max_lag=60),
+        )
+
+        async def ends_after_a_conflict():
+            await pool.execute("do $$ begin lock ledger; update ledger set n = n; end $$")
+            return reads.done()
+
+        await eventually(ends_after_a_conflict)
+        assert await reads == [cluster.primary.port] * 2
+        assert pool.stats().primary_reads == before + 2
+    standby.configure(max_standby_streaming_delay="30s")
+
+
+@pytest.mark.parametrize("turns", [-1, 0, 1])
+async def test_a_cancellation_as_the_read_is_sent_elsewhere(cluster, driver, turns):
+    """The router cancels the caller's task too, here that many turns of the loop earlier."""
+    standby = cluster.standbys[0]
+    async with cluster.pool(driver, replicas=[standby]) as pool:
+        [replica] = pool._engine.router.replicas
+
+        async def read(scope):
+            with scope:
+                await pool.reader(max_lag=60).fetchval("select pg_sleep(60)")
+            return asyncio.current_task().cancelling()
+
+        for by_anyio in (False, True):
+            await reads_reach(pool, standby.port)
+            scope = anyio.CancelScope()
+            task = asyncio.create_task(read(scope))
+            await eventually(pool.holders)
+            steps = [replica.call_away, scope.cancel if by_anyio else task.cancel]
+            steps.pop(turns < 0)()
+            for _ in range(abs(turns)):
+                await asyncio.sleep(0)
+            steps.pop()()
+            await asyncio.wait([task], timeout=10)
+            assert task.result() == 0 if by_anyio else task.cancelled()
+            await eventually(lambda: not pool.holders())
 
 
 async def test_a_slow_read_is_not_taken_for_silence(cluster):

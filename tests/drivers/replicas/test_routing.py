@@ -129,18 +129,16 @@ async def test_borrowers_of_the_primary_hold_up_no_read(cluster, driver):
         await eventually(read)
 
 
-async def test_a_full_replica_holds_up_no_read(cluster, driver):
-    standby = cluster.standbys[0]
-    async with cluster.pool(driver, replicas=[standby], max_size=1) as pool:
-        await reads_reach(pool, standby.port)
-        slow = asyncio.create_task(pool.reader(max_lag=60).fetchval("select pg_sleep(60)"))
-        await eventually(pool.holders)
-        was_on_standby = pool.stats().replicas[0].pool.in_use == 1
-        elsewhere = cluster.primary.port if was_on_standby else standby.port
-        assert await ports_used(pool, max_lag=60) == {elsewhere}
-        assert not slow.done()
-        slow.cancel()
-        await asyncio.wait([slow])
+async def test_the_less_loaded_standby_is_preferred(cluster, driver):
+    async with cluster.pool(driver) as pool:
+        await reads_reach(pool, *cluster.ports)
+
+        async def reads_avoid_the_busy_one():
+            async with pool.transaction(readonly=True, max_lag=60) as conn:
+                others = cluster.ports - {await value(conn, PORT)}
+                return await ports_used(pool, max_lag=60) == others and len(others) == 1
+
+        await eventually(reads_avoid_the_busy_one)
 
 
 async def test_what_a_standby_refuses_is_repeated_on_the_primary(cluster, driver):
