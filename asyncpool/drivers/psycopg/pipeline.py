@@ -50,6 +50,7 @@ class Prefix:
         self._session = session
         self._pgconn = session.pgconn
         self._timer = FlushTimer(self.flush)
+        self._reported: list[bytes] = []
         self._baseline_reports: list[bytes | None] = []
         self._failures = 0
         #: Whether anything more may be deferred on this connection.
@@ -65,13 +66,14 @@ class Prefix:
     def allow(self) -> None:
         """Begin to defer. The session is at its baseline."""
         self.is_allowed = True
+        self._reported = [n for n in _REPORTED if self._pgconn.parameter_status(n) is not None]
         self.note_baseline()
         self._pass_notification_on = self._pgconn.notify_handler
         self._pgconn.notify_handler = self._on_notification
 
     def note_baseline(self) -> None:
         """Say that the session has just been reset. The server's configuration may have changed."""
-        self._baseline_reports = [*map(self._pgconn.parameter_status, _REPORTED)]
+        self._baseline_reports = [*map(self._pgconn.parameter_status, self._reported)]
 
     def _on_notification(self, note: pq.PGnotify) -> None:
         if self.is_reset_due:  # so it may be for the last borrower
@@ -86,7 +88,7 @@ class Prefix:
         return self.is_reset_due or bool(self.opening)
 
     def can_defer_reset(self) -> bool:
-        reports = [*map(self._pgconn.parameter_status, _REPORTED)]
+        reports = [*map(self._pgconn.parameter_status, self._reported)]
         return reports == self._baseline_reports and self._failures < _MOST_FAILURES
 
     def defer_reset(self) -> None:

@@ -228,9 +228,9 @@ def prepared_names(conn: Connection) -> dict[Any, bytes]:
     return conn._prepared._names
 
 
-def has_statements_to_drop(conn: Connection) -> bool:
-    """Whether psycopg has taken some out of its cache, and has yet to tell the server."""
-    return bool(conn._prepared._to_flush)
+def statements_to_drop(conn: Connection) -> deque[bytes | None]:
+    """Those that psycopg has taken out of its cache, and has yet to tell the server of."""
+    return conn._prepared._to_flush
 
 
 def set_cache_key(conn: Connection, key: Callable[[Query], Hashable]) -> None:

@@ -70,6 +70,7 @@ class Reset:
         The statements in `first` go ahead in the same message, and so do their results.
         """
         session, pgconn, discards = self._session, self._pgconn, self.discards
+        session.statements.to_drop.clear()  # they go below, and a second DEALLOCATE would fail
         if pgconn.parameter_status(b"default_transaction_read_only") != b"off":
             first += _PLAIN_ISOLATION
         check = f"EXECUTE {_CHECK_NAME.decode()}" if _CHECK_NAME in self._own else self._check_sql

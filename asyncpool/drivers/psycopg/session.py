@@ -114,6 +114,7 @@ class Session(PostgresSession):
 
     def clear_statement_cache(self) -> None:
         self.statements.names.clear()
+        self.statements.to_drop.clear()
         self.statements.has_strays = True
 
     def abort(self) -> None:
@@ -320,7 +321,7 @@ class Session(PostgresSession):
         if (
             statements.plans.always_checks
             or statements.has_strays
-            or private.has_statements_to_drop(self.conn)
+            or statements.to_drop
             or not prefix.can_defer_reset()
             or self.waiter.has_unread_input()
         ):

@@ -40,6 +40,7 @@ class Statements:
         self._pgconn = conn.pgconn
         self._fetch: Any = types.coroutine(fetch)  # `Plans` awaits it, inside psycopg's generator
         self.names = private.prepared_names(conn)
+        self.to_drop = private.statements_to_drop(conn)
         self.plans: Plans | None = None  # once the baseline is set, if the session is our own
         self.record: Callable[[Iterable[str]], None] | None = None  # hears what `init` sends
         #: Whether the transaction holds work for which the server assigns it no id.

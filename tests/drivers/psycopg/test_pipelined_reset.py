@@ -508,3 +508,13 @@ async def test_the_reset_is_prepared_whatever_the_default_isolation(open_pool, n
     prefix = await dirty(pool)
     assert await pool.fetchval("select current_setting('transaction_isolation')") == "serializable"
     assert prefix._failures == 0
+
+
+async def test_psycopg_does_not_drop_a_statement_that_the_reset_has_dropped(open_pool, monkeypatch):
+    monkeypatch.setattr("psycopg._connection_base._HAS_SEND_CLOSE", False)  # as before libpq 17
+    pool = await open_pool()
+    with pytest.raises(psycopg.errors.DivisionByZero):
+        async with pool.acquire() as conn:
+            await conn.execute("select 1 / %s", [0], prepare=True)
+    await pool.execute(INSERT, 1)
+    assert await ids(pool) == [1]
