@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import os
@@ -24,15 +23,15 @@ from typing import Any, Generic, Self, Unpack
 from asyncpool.base.config import POOL_DEFAULT, Config, Options, Seconds, build_config
 from asyncpool.base.connector import Conn, Connector, SqlConnector
 from asyncpool.base.errors import ConfigError, PoolError
-from asyncpool.base.events import Events, Listener, check_listener
+from asyncpool.base.events import Listener, check_listener
 from asyncpool.base.handle import Handle, lease_of
 from asyncpool.base.parsing import parse_mapping, parse_max_lag, parse_seconds
 from asyncpool.base.stats import CloseReason, Counters, Health, Holder, PoolStats
-from asyncpool.core.diagnosis import holders_of
 from asyncpool.core.engine import Engine
 from asyncpool.core.health import check_health
 from asyncpool.core.lease import Lease, Result
-from asyncpool.core.state import State, snapshot
+from asyncpool.core.state import State
+from asyncpool.sql import engines
 from asyncpool.sql.commits import ReportingLease, on_commit
 from asyncpool.sql.join import JoiningTransaction
 from asyncpool.sql.listen import Channels, Notification
@@ -63,9 +62,7 @@ class Pool(Generic[Conn]):
     def __init__(self, connector: Connector[Conn], **options: Unpack[Options]) -> None:
         config = build_config({**connector.pool_options, **options})
         connector.configure(config)
-        kind = EngineWithReplicas if config.replicas else Engine
-        self._install(kind(config, connector, Counters(), Events(config.name)))
-        self._openers = 0
+        self._install(engines.first(config, connector))
         self._transactions: OpenTransactions = {}
         _pools.add(self)
 
@@ -101,25 +98,7 @@ class Pool(Generic[Conn]):
             await self.close()
             if self._engine is engine:
                 self._renew()
-            engine = self._engine
-        if not engine.started:
-            engine.start()
-            engine.lender.cleaner.set_opener(asyncio.current_task())
-        engine.lender.require_own_loop()
-        self._openers += 1
-        try:
-            try:
-                await engine.wait_for_first_connection()
-            finally:
-                self._openers -= 1
-        except BaseException as error:
-            if not self._openers:  # or the outcome is left to those that still wait
-                if isinstance(error, Exception):
-                    await engine.close()
-                else:
-                    for each in _with_replicas(engine):
-                        each.terminate()
-            raise
+        await engines.start(self._engine)
         return self
 
     async def close(self) -> None:
@@ -130,19 +109,13 @@ class Pool(Generic[Conn]):
         engine = self._engine
         if not engine.started or engine.has_lost_its_loop:
             self.terminate()
-        elif not self.is_closed or any(each.state.bag.entries for each in _with_replicas(engine)):
+        elif not self.is_closed or engines.has_connections(engine):
             engine.lender.require_own_loop()
             await engine.close()
 
     def terminate(self) -> None:
         """Drop every connection now, lent or not."""
-        engine = self._engine
-        engine.starts_on_demand = False
-        if engine.started:
-            if not engine.has_lost_its_loop:
-                engine.lender.require_own_loop()
-            for each in _with_replicas(engine):
-                each.terminate()
+        engines.terminate(self._engine)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.open().__await__()
@@ -262,14 +235,11 @@ class Pool(Generic[Conn]):
 
     def stats(self) -> PoolStats:
         """Take a snapshot of the gauges and totals. Safe to call from any thread."""
-        engine, state = self._engine, self._state
-        stats = snapshot(state.config.name, state.config.max_size, state.counters, [state])
-        return engine.add_replica_stats(stats) if isinstance(engine, EngineWithReplicas) else stats
+        return engines.stats(self._engine)
 
     def holders(self) -> list[Holder]:
         """List who holds each lent connection and where they are now, the longest held first."""
-        found = (each for run in _with_replicas(self._engine) for each in holders_of(run.state))
-        return sorted(found, key=lambda holder: -holder.held_for)
+        return engines.holders(self._engine)
 
     async def health(self, *, timeout: Seconds = 2) -> Health:
         """Find out, within `timeout`, whether the pool can give a working connection."""
@@ -285,7 +255,7 @@ class Pool(Generic[Conn]):
         self._set_listeners(tuple(it for it in self._state.events.listeners if it is not listener))
 
     def _set_listeners(self, listeners: tuple[Listener, ...]) -> None:
-        for engine in _with_replicas(self._engine):
+        for engine in engines.with_replicas(self._engine):
             engine.state.events.listeners = listeners
             engine.lender.refresh()
 
@@ -311,14 +281,14 @@ class Pool(Generic[Conn]):
     async def expire_connections(self) -> None:
         """Replace every connection: the idle ones now, the lent ones as they come back."""
         self._engine.require_open()
-        for engine in _with_replicas(self._engine):
+        for engine in engines.with_replicas(self._engine):
             engine.lifecycle.retire_all(CloseReason.EXPIRED)
 
     async def check_connections(self) -> None:
         """Ping the idle connections now and wait for that, and the lent ones as they come back."""
         engine, checking = self._engine, self._state.bag.checking
         engine.require_open()
-        for each in _with_replicas(engine):  # nobody waits for a replica
+        for each in engines.with_replicas(engine):  # nobody waits for a replica
             each.lifecycle.check_all()
         pings = set(checking.items())
         await engine.until(lambda: pings.isdisjoint(checking.items()), None)
@@ -357,7 +327,7 @@ class Pool(Generic[Conn]):
         if isinstance(lease, Lease):
             if lease.is_from(self._engine.lender):
                 return lease
-            if any(lease.is_from(engine.lender) for engine in _with_replicas(self._engine)):
+            if any(lease.is_from(engine.lender) for engine in engines.with_replicas(self._engine)):
                 return lease
         raise PoolError(f"this {type(conn).__name__} was not borrowed from {self.config.name}")
 
@@ -415,28 +385,14 @@ class Pool(Generic[Conn]):
             self._channels, self._locks = Channels(engine), Locks(engine)
 
     def _renew(self) -> None:
-        old, is_own = self._state, self._locks.engine is self._engine
-        parts = old.config, old.connector, old.counters, old.events
-        if isinstance(self._engine, EngineWithReplicas):
-            self._install(EngineWithReplicas(*parts, earlier=self._engine))
-        else:
-            self._install(Engine(*parts), is_own=is_own)
+        self._install(engines.successor(self._engine), is_own=self._locks.engine is self._engine)
 
     def _restart_after_fork(self) -> None:
         inherited = self._engine
         if inherited.started:
-            import ctypes
-
-            # Finalizers would say goodbye on the parent's sockets, so none of it is ever freed.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
             self._renew()
             self._transactions = {}
-            self._engine.starts_on_demand = inherited.is_open or inherited.outlived_loop
-            inherited.disown("it belongs to the process that forked this one")
-
-
-def _with_replicas(engine: Engine) -> tuple[Engine, ...]:
-    return (engine, *engine.replicas) if isinstance(engine, EngineWithReplicas) else (engine,)
+            engines.leave_to_parent(inherited, self._engine)
 
 
 def _limit(timeout: Seconds) -> float | None:

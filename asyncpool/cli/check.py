@@ -64,7 +64,8 @@ async def check(url: str | None, timeout: float, replicas: Sequence[str] = ()) -
         pool, describe = _untouched_sqlite(url, pool), _sqlite
     else:
         describe = _postgres if isinstance(pool.connector, PostgresConnector) else _mysql
-    pool.reconfigure(max_size=1, min_idle=0, min_total=0, max_idle=None)
+    size = config.max_size if config.replicas else 1  # a replica's URL may ask for spares
+    pool.reconfigure(max_size=size, min_idle=0, min_total=0, max_idle=None)
     pool.reconfigure(open_timeout=0, close_timeout=1)
     try:
         async with asyncio.timeout(timeout) as deadline:

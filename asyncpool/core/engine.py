@@ -57,6 +57,7 @@ class Engine:
         )
 
         self.started = False
+        self.openers = 0  # the calls of open() that wait for a first connection
         self.starts_on_demand = False  # in a group or a forked child, nobody will call open()
         self._finished = self.outlived_loop = False
         self._shutdown_hook: ShutdownHook | None = None

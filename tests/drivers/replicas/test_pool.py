@@ -129,7 +129,7 @@ async def test_the_exporters(cluster):
 
 
 async def test_check(cluster):
-    urls = [url_of(standby) for standby in cluster.standbys]
+    urls = [f"{url_of(standby)}?min_idle=2" for standby in cluster.standbys]
     with paused(cluster.standbys[1]):
         cluster.commit()
         report = await check(url_of(cluster.primary), 30, [*urls, url_of(cluster.primary)])
