@@ -251,3 +251,16 @@ async def test_a_session_that_had_a_temporary_table_is_replaced_in_the_end(open_
     await pool.execute("create temp table scratch ()")
     schemas = [await pool.fetchval("select pg_my_temp_schema()") for _ in range(20)]
     assert (bool(schemas[0]), schemas[-1], pool.stats().connects) == (True, 0, 2)
+
+
+async def test_the_settings_of_a_read_that_was_never_sent_are_forgotten(open_pool):
+    pool, query = await open_pool(reset="transaction"), "select 1 = null"
+    reader = pool.reader(settings={"transform_null_equals": "on"})
+    async with pool.transaction() as conn:  # so that it is known to change no setting
+        for _ in range(3):
+            await conn.execute(query)
+    with pytest.raises(psycopg.ProgrammingError):
+        await reader.fetchval(query, "one argument too many")
+    for _ in range(7):
+        assert await pool.fetchval(query) is None
+    assert await reader.fetchval(query) is False
