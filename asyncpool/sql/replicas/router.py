@@ -90,7 +90,7 @@ class Router:
                         self._fallbacks[scope] = max_lag
                         result = await run_on(None, work)
                         break
-                    task, tried = asyncio.current_task(), (*tried, replica)
+                    task, tried = asyncio.current_task(self._state.clock.loop), (*tried, replica)
                     replica.visits[task], replica.chosen_at = (scope, now), now
                     if primary.asked_at <= began - max_lag / 2:
                         primary.ask()

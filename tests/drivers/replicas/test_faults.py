@@ -173,7 +173,7 @@ async def test_a_url_that_comes_to_lead_to_a_server_further_behind(cluster, driv
         async with cluster.pool(driver, replicas=[balancer.url], max_size=4, min_idle=0) as pool:
             await reads_reach(pool, fresh.port)
             balancer.target_port = behind.port
-            slow = f"{COUNT} and pg_sleep(0.02) is not null"
+            slow = f"{COUNT} and (select true from pg_sleep(0.03))"
             reads = [pool.reader().fetchval(slow) for _ in range(6)]
             assert await asyncio.gather(*reads, in_transaction(pool, COUNT)) == [n] * 7
             balancer.drop_all()
