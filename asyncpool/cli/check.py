@@ -176,7 +176,8 @@ async def _pairs(pool: Pool[Any], sql: str) -> dict[str, str]:
 
 
 def _connections(limits: list[str], config: Config) -> str:
-    return "; ".join([*limits, f"each pool takes up to {config.max_size}"])
+    most = config.max_size + bool(config.replicas)  # one asks for the WAL position
+    return "; ".join([*limits, f"each pool takes up to {most}"])
 
 
 def _short_timeouts(facts: Mapping[str, str], units: Mapping[str, float], config: Config) -> str:

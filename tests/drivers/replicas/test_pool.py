@@ -136,6 +136,7 @@ async def test_check(cluster):
     assert re.fullmatch(r"ready, [\d.]+ s behind, \d+% of reads", report["replica 1"])
     assert re.fullmatch(r"ready \(.*paused\), [\d.]+ s behind, 0% of reads", report["replica 2"])
     assert report["replica 3"] == "untrusted (it is the primary itself), 0% of reads"
+    assert report["connections"].endswith("each pool takes up to 11")
 
 
 async def test_fastapi(cluster):
