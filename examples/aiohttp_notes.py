@@ -5,7 +5,7 @@ import os
 from aiohttp import web
 
 import asyncpool
-from asyncpool.integrations.aiohttp import POOL, connection, setup, transaction
+from asyncpool.integrations.aiohttp import POOL, setup, transaction
 
 routes = web.RouteTableDef()
 
@@ -22,10 +22,8 @@ async def add_note(request: web.Request) -> web.Response:
 
 @routes.get("/notes")
 async def list_notes(request: web.Request) -> web.Response:
-    conn = await connection(request)
-    return web.json_response(
-        [text for (text,) in await conn.execute_fetchall("select * from notes")]
-    )
+    rows = await request.app[POOL].reader().fetch("select * from notes")
+    return web.json_response([text for (text,) in rows])
 
 
 async def create_tables(app: web.Application) -> None:

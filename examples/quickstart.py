@@ -25,7 +25,7 @@ async def transfer(pool):
             await conn.execute(
                 f"update quickstart_accounts set balance = balance + {change} where id = {account}"
             )
-    return await pool.fetchval(TOTAL)
+    return await pool.reader().fetchval(TOTAL)
 
 
 async def main(url):

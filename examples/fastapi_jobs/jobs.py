@@ -13,7 +13,7 @@ import asyncpg
 from fastapi import FastAPI, Header, HTTPException
 
 import asyncpool
-from asyncpool.integrations.fastapi import health_router, lifespan, transaction
+from asyncpool.integrations.fastapi import health_router, lifespan
 
 SCHEMA = """
     create table if not exists credits (tenant text primary key, balance int not null);
@@ -113,10 +113,9 @@ async def create_job(text: str, tenant: Tenant) -> dict[str, int]:
 
 
 @app.get("/jobs/{id}")
-async def read_job(
-    id: int, tenant: Tenant, conn: Annotated[asyncpg.Connection, transaction(pool, readonly=True)]
-) -> dict[str, str | None]:
-    job = await conn.fetchrow("select result from jobs where id = $1 and tenant = $2", id, tenant)
+async def read_job(id: int, tenant: Tenant) -> dict[str, str | None]:
+    sql = "select result from jobs where id = $1 and tenant = $2"
+    job = await pool.reader().fetchrow(sql, id, tenant)
     if job is None:
         raise HTTPException(404)
     return {"result": job["result"]}

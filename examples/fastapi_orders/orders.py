@@ -10,13 +10,7 @@ from fastapi import FastAPI, HTTPException
 from pydantic import BaseModel, PositiveInt
 
 import asyncpool
-from asyncpool.integrations.fastapi import (
-    PooledStream,
-    connection,
-    health_router,
-    lifespan,
-    transaction,
-)
+from asyncpool.integrations.fastapi import PooledStream, health_router, lifespan, transaction
 
 SCHEMA = """
     create table if not exists stock (item text primary key, units integer not null);
@@ -25,7 +19,6 @@ SCHEMA = """
 """
 
 pool = asyncpool.create_pool(os.environ.get("ORDERS_URL", "sqlite:///:memory:"))
-Connection = Annotated[aiosqlite.Connection, connection(pool)]
 Transaction = Annotated[aiosqlite.Connection, transaction(pool)]
 
 
@@ -58,12 +51,11 @@ async def create_order(order: Order, conn: Transaction) -> dict[str, int | None]
 
 
 @app.get("/orders/{id}")
-async def read_order(id: int, conn: Connection) -> Order:
-    for item, units in await conn.execute_fetchall(
-        "select item, units from orders where id = ?", [id]
-    ):
-        return Order(item=item, units=units)
-    raise HTTPException(404)
+async def read_order(id: int) -> Order:
+    row = await pool.reader().fetchrow("select item, units from orders where id = ?", id)
+    if row is None:
+        raise HTTPException(404)
+    return Order(item=row[0], units=row[1])
 
 
 @app.get("/orders")
