@@ -156,9 +156,13 @@ def _distance_from_application(frame: FrameType) -> int:
 
 
 def frames_of(awaitable: object) -> Iterator[FrameType]:
-    """Follow a chain of awaits inwards. `Task.get_stack` stops at its first link."""
+    return (frame for _, frame in links_of(awaitable))
+
+
+def links_of(awaitable: object) -> Iterator[tuple[object, FrameType]]:
+    """Each coroutine in a chain of awaits, with its frame. `Task.get_stack` stops at the first."""
     while awaitable is not None:
-        frame = None
+        link, frame = awaitable, None
         if isinstance(awaitable, CoroutineType):
             frame, awaitable = awaitable.cr_frame, awaitable.cr_await
         elif isinstance(awaitable, AsyncGeneratorType):
@@ -171,4 +175,4 @@ def frames_of(awaitable: object) -> Iterator[FrameType]:
         else:
             return
         if frame is not None:
-            yield frame
+            yield link, frame

@@ -9,16 +9,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from asyncpool.base.clock import NEVER
 from asyncpool.base.errors import PoolDeadlock
 from asyncpool.base.stalls import Backend, StallProbe
 from asyncpool.core.diagnosis import awaiting_place
 from asyncpool.core.state import State
-from asyncpool.core.tasks import await_chains, is_shared, lease_awaited
+from asyncpool.core.tasks import HandleSearch, await_chains, lease_awaited
 
 if TYPE_CHECKING:
     from asyncpool.core.lease import Lease
 
 Blockers: TypeAlias = Mapping[Backend, Sequence[Backend]]
+#: For a session of ours that is idle: the calls that its task awaits, with the tasks in between.
+Waits: TypeAlias = "Mapping[Backend, Mapping[Lease[Any], Sequence[Any]]]"
+
+# With very many tasks a search is slow. If it was in vain, the next waits this many times as long.
+_PAUSE_AFTER_SEARCH = 20
 
 
 class LockWaits:
@@ -27,6 +33,7 @@ class LockWaits:
     def __init__(self, state: State, probe: StallProbe[Any]) -> None:
         self._state = state
         self._probe = probe
+        self._search_at = -NEVER
 
     def could_deadlock(self) -> set[Lease[Any]]:
         """The leases that are awaited by a task which has another."""
@@ -57,10 +64,20 @@ class LockWaits:
         for lease, backend in blocked.items():
             chain = _chain(blockers, backend)
             state.lock_waits[lease] = [(each.pid, ours.get(each)) for each in chain]
-        while (found := _find_deadlock(blockers, ours, blocked)) is not None:
+        waits: Waits = {
+            backend: dict(_awaited_by(ours[backend]))
+            for backend in {each for ahead in blockers.values() for each in ahead} & ours.keys()
+        }
+        began = state.clock.now()
+        if began < self._search_at or not _find_deadlock(blockers, ours, blocked, waits):
+            return
+        waits = _unless_shared(waits, ours)
+        if not _find_deadlock(blockers, ours, blocked, waits):
+            self._search_at = began + _PAUSE_AFTER_SEARCH * (state.clock.now() - began)
+        while found := _find_deadlock(blockers, ours, blocked, waits):
             victim, holder = found
             del blocked[victim]
-            if still_waits(victim):
+            if still_waits(victim) and victim in dict(_awaited_by(holder)):
                 await self._fail(other, victim, holder)
 
     async def _fail(self, other: Any, victim: Lease[Any], holder: Lease[Any]) -> None:
@@ -92,18 +109,28 @@ def _chain(blockers: Blockers, backend: Backend) -> list[Backend]:
     return chain[1:]
 
 
+def _unless_shared(waits: Waits, ours: Mapping[Backend, Lease[Any]]) -> Waits:
+    """Leave out the waits during which something else could end the transaction."""
+    chains = [tasks for calls in waits.values() for tasks in calls.values()]
+    search = HandleSearch(task for tasks in chains for task in tasks)
+    return {
+        backend: {
+            lease: tasks
+            for lease, tasks in calls.items()
+            if not search.is_shared(ours[backend], tasks)
+        }
+        for backend, calls in waits.items()
+    }
+
+
 def _find_deadlock(
-    blockers: Blockers, ours: Mapping[Backend, Lease[Any]], blocked: Mapping[Lease[Any], Backend]
+    blockers: Blockers,
+    ours: Mapping[Backend, Lease[Any]],
+    blocked: Mapping[Lease[Any], Backend],
+    waits: Waits,
 ) -> tuple[Lease[Any], Lease[Any]] | None:
     """A blocked lease, and the lease of the same task for which it waits in the end."""
-    waits_on = {
-        backend: [
-            lease
-            for lease, tasks in _awaited_by(ours[backend])
-            if lease in blocked and not is_shared(ours[backend], tasks)
-        ]
-        for backend in {each for ahead in blockers.values() for each in ahead} & ours.keys()
-    }
+    waits_on = {backend: [each for each in waits[backend] if each in blocked] for backend in waits}
 
     def reachable(start: Backend) -> Iterator[Backend]:
         queue, seen = [start], {start}

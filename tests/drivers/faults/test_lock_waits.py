@@ -15,6 +15,7 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from asyncpool import PoolDeadlock, PoolError, PoolTimeout
+from asyncpool.core import tasks as task_search
 from asyncpool.integrations.fastapi import lifespan, transaction
 from asyncpool.integrations.sqlalchemy import create_async_engine
 from tests.drivers.conformance.drivers import on
@@ -269,3 +270,47 @@ async def test_it_is_no_deadlock_if_something_else_can_reach_the_first_connectio
     await asyncio.sleep(0.1)
     go.set()
     await holders
+
+
+@on([ASYNCPG])
+async def test_many_tasks_do_not_hide_a_handle_or_keep_their_variables(open_pool, monkeypatch):
+    monkeypatch.setattr(task_search, "_MOST_OBJECTS", 0)  # as if the other tasks had used them up
+    pool, go = await open_pool(), asyncio.Event()
+
+    async def commit(box):
+        passing = asyncio.Event()
+        watch = weakref.ref(passing)
+        await go.wait()
+        del passing
+        await box[0].execute("commit")
+        assert watch() is None
+
+    async def hold():
+        async with pool.acquire() as conn:
+            await conn.execute(f"begin; {ADVISORY_LOCK}")
+            other = asyncio.create_task(commit([conn]))
+            await pool.execute(ADVISORY_LOCK)
+            await other
+
+    holder = asyncio.create_task(hold())
+    await eventually(lambda: holder.done() or blocked(pool))
+    await asyncio.sleep(0.1)
+    go.set()
+    await holder
+
+
+@on([ASYNCPG])
+async def test_deadlocks_that_are_found_together_share_one_search(open_pool, monkeypatch):
+    pool, searches, all_tasks = await open_pool(max_size=9), [], asyncio.all_tasks
+    monkeypatch.setattr(asyncio, "all_tasks", lambda *args: searches.append(1) or all_tasks(*args))
+    together = asyncio.Barrier(4)
+
+    async def nest(lock):
+        async with pool.transaction() as conn:
+            await conn.execute(lock)
+            await together.wait()
+            with pytest.raises(PoolDeadlock):
+                await pool.execute(lock)
+
+    await asyncio.gather(*(nest(f"select pg_advisory_xact_lock({key})") for key in range(4)))
+    assert 1 <= len(searches) <= 4  # a busy machine may find them one by one
