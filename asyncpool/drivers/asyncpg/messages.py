@@ -94,8 +94,8 @@ class Reset:
 
     def merge(self, due: Sequence[bytes], form: Sequence[bytes]) -> Sequence[bytes]:
         """The reset for when `form` is called for, and `due` has yet to be sent."""
-        if _BEGIN_SETUP in due:
-            return self.discarding  # it does all that any other would have
+        if _BEGIN_SETUP in due:  # each of these does all that any other would have
+            return self.fresh if self.fresh[-1] in due else self.discarding
         return due if form is self.usual or due in (self.discarding, self.fresh) else form
 
     def after_failure(self, sent: Sequence[bytes], reason: str) -> Sequence[bytes]:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncpool.drivers.asyncpg import pipeline as pipeline_module
-from asyncpool.drivers.asyncpg.messages import Reset, frame, statement
+from asyncpool.drivers.asyncpg.messages import Reset, frame, statement, with_setup
 from asyncpool.drivers.asyncpg.pipeline import Pipeline
 from asyncpool.drivers.postgres import BEGIN_RESET
 
@@ -243,3 +243,9 @@ async def test_a_reset_that_keeps_failing_drops_the_connection_and_runs_nothing(
         feed(pipeline, piece)
     assert server.aborted
     assert server.ran == ["failed"] * pipeline_module._ATTEMPTS
+
+
+def test_a_reset_that_prepares_the_others_is_not_replaced_by_one_of_them():
+    reset = Reset(("RESET ALL", "SELECT WHERE false"), "SELECT ''", prepares=True)
+    due = with_setup(reset.fresh, [statement("SET mine")])
+    assert reset.merge(due, reset.usual) == reset.fresh
