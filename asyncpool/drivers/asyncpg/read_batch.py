@@ -140,6 +140,7 @@ class AsyncpgReadBatch:
         between = _BETWEEN + messages.FLUSH if flush else _BETWEEN
         pipeline.ahead = b"".join([start, between.join(self._requests), _END, *undo])
         session.read_ending = self._ending
+        private.set_transaction(session.conn, session)  # a failure now leads to `rollback`
         pipeline.on_data = receive
         self._requests.clear()
         try:
@@ -153,6 +154,7 @@ class AsyncpgReadBatch:
         finally:
             pipeline.ahead, pipeline.on_data = b"", None
         session.statements.has_batch_statements, session.read_ending = True, ()
+        private.set_transaction(session.conn, None)
         return True
 
     def has_input(self) -> bool:

@@ -258,8 +258,6 @@ class Session(PostgresSession):
         if not pipeline.is_idle or (self.cancel_watch is not None and self.is_cancelling):
             return False
         if not whole_session or self.pooler == "transaction":
-            if self.read_ending:  # an error cut it short
-                return False
             if plans is not None:
                 plans.end_lease()
             return True

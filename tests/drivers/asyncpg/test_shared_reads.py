@@ -258,6 +258,19 @@ async def test_a_cancel_that_has_no_effect_is_repeated(pool, other, late_soon, i
     assert pool.stats().connects == 3
 
 
+async def test_a_borrower_after_a_batch_is_not_taken_for_a_read(postgres_url, monkeypatch):
+    async with asyncpool.create_pool(postgres_url, max_size=1) as pool:
+        await warm(pool, ECHO, 0)
+        # The batch is cancelled just as its whole reply comes, so there is nothing to roll back.
+        monkeypatch.setattr("asyncpool.sql.shared_lease._MOST_BYTES_RECEIVED", 0)
+        reads = (pool.reader().fetchval(ECHO, n) for n in range(9))
+        assert await asyncio.gather(*reads) == list(range(9))
+        await pool.fetch(ECHO, 0)
+        async with pool.acquire() as conn:
+            # Or its cancel requests would be repeated, and a demoted server would go unnoticed.
+            assert not conn.session.read_ending
+
+
 async def test_a_read_whose_decoder_fails_is_not_run_again_unguarded(postgres_url):
     seen = []
 
