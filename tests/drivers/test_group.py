@@ -67,6 +67,17 @@ async def test_a_slot_is_free_only_once_the_server_has_let_go(postgres_url, rela
         assert await group["near"].fetchval(count) == 1
 
 
+async def test_a_slot_is_free_only_once_mysql_has_let_go(mariadb_url, relay):
+    path = relay(mariadb_url)
+    urls = {"far": path.url, "near": mariadb_url}
+    async with PoolGroup(urls.get, max_total=1, validation_timeout=30) as group:
+        await group["far"].fetchval("select 1")
+        await asyncio.sleep(0.05)  # for the reset's replies, which would reset a closed socket
+        path.delay(0.3)
+        count = "select count(*) from information_schema.processlist where db = database()"
+        assert await group["near"].fetchval(count) == 1
+
+
 async def test_a_silent_tenant_and_killed_connections_stop_nobody(postgres, postgres_url, relay):
     path = relay(postgres_url)
     path.black_hole()

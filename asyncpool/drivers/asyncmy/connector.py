@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import asyncmy
 from asyncmy import errors
+from asyncmy.constants.COMMAND import COM_QUIT
 from asyncmy.constants.ER import NET_PACKET_TOO_LARGE
 from asyncmy.cursors import Cursor, SSCursor
 
@@ -118,8 +119,11 @@ class AsyncmyConnector(LockConnector[asyncmy.Connection]):
                 await session.canceller.kill("CONNECTION")
             else:
                 await session.canceller.wait()
+                # asyncmy's own close returns while the server still counts the connection.
                 if not private.is_closed(session.conn):
-                    await conn.ensure_closed()
+                    private.open_transport(session.conn).write(baseline.packet(COM_QUIT))
+                while not private.is_closed(session.conn):
+                    await private.wait_for_input(session.conn)
         finally:
             session.abort()
 

@@ -423,6 +423,7 @@ async def find_type(conn: Connection, name: str, schema: str) -> FoundType:
 
 
 def may_be_in_transaction(conn: Connection) -> bool:
+    """Tell, without waiting, whether a transaction is or may be open."""
     if conn._top_xact is None:
         return conn.session.protocol.is_in_transaction()
     return conn.is_in_transaction() or conn.is_closed()

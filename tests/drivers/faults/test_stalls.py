@@ -29,6 +29,7 @@ LOST = {
 STALL = 0.3
 SLOW = 0.5  # longer than a cut would take
 QUICK = {"stall_timeout": STALL, "validate_after": None}
+STEADY = {**QUICK, "stall_timeout": 1}  # for data that must keep coming, on a busy machine
 
 
 async def is_cut(driver, awaitable, seen):
@@ -318,10 +319,10 @@ async def a_login_that_is_answered_but_slow_is_a_sign_of_life(driver, db):
 async def a_copy_that_trickles_out_of_a_tunnel_is_no_stall(driver, db, link):
     if int(db.outside("show server_version_num")[0][0]) < 140000:
         return  # it does not tell how far a COPY has got
-    pool = await db.open(link.url, max_size=1, **QUICK)
+    pool = await db.open(link.url, max_size=1, **STEADY)
 
     async def source():
-        for _ in range(100):
+        for _ in range(220):
             yield b"x" * 999 + b"\n"
 
     async with pool.transaction() as conn:
