@@ -75,7 +75,7 @@ class PoolStats:
     cache_hits: int  # leases from the task-local cache
     shared_hits: int  # ... from the shared list
     handoffs: int  # ... handed to a waiter
-    batched_reads: int  # reads that went along on the lease of another
+    batched_reads: int = 0  # reads that went along on the lease of another
     had_to_wait: int
     timeouts: int
     deadlocks: int
