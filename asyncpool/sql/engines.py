@@ -48,7 +48,8 @@ async def start(engine: Engine) -> None:
     """Start it unless it runs, and wait as `open_timeout` says. A failure closes it."""
     if not engine.started:
         engine.start()
-        engine.lender.cleaner.set_opener(asyncio.current_task())
+        for each in with_replicas(engine):
+            each.lender.cleaner.set_opener(asyncio.current_task())
     engine.lender.require_own_loop()
     engine.openers += 1
     try:
