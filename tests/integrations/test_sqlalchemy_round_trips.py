@@ -18,6 +18,7 @@ from tests.rig.waiting import block_until, eventually
 
 QUERY = text("select count(*) from t where n in (1, 2)")
 LOCKS = "select 1 from pg_locks where relation = 't'::regclass"
+PING = (b"SELECT 1\0", b"SHOW transaction_read_only\0")  # the second before PostgreSQL 14
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def requests(monkeypatch):
 
     def spy(self, data):
         # What is held is written again. A ping may meet the reply to a reset that went alone.
-        if not self.is_holding and b"SELECT 1\0" not in bytes(data):
+        if not (self.is_holding or bytes(data).endswith(PING)):
             seen.append(bytes(data))
         write(self, data)
 

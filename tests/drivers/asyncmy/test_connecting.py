@@ -108,7 +108,8 @@ async def test_only_optional_tls_gives_way_to_a_server_with_old_ciphers(open_poo
 
 async def test_a_refused_login_is_not_repeated_without_tls(tls, relay):
     link = relay(tls[0].url_for(user="nobody", password="wrong"))
-    with pytest.raises(errors.OperationalError, match="denied"):
+    # For an unknown user, Oracle's MySQL picks a login method at random, even one that it lacks.
+    with pytest.raises(errors.OperationalError, match=r"denied|not loaded"):
         await asyncpool.create_pool(link.url).connector.connect()
     assert link.attempts == 1
 
