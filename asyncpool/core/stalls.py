@@ -26,6 +26,7 @@ _FIRST_LOOK_AFTER = 1.0
 _USUAL_TIMEOUT = 15.0  # without `stall_timeout`, the looks for lock waits keep to this one's pace
 _SHORTEST_TICK, _LONGEST_TICK = 0.01, 0.5
 _LATE_TICK = 0.1
+_MOST_ENDINGS = 5
 _UNANSWERED = "a new connection got no answer either"
 
 
@@ -44,6 +45,7 @@ class Stall:
     suspect_since: float = NEVER
     # What the other connections to its address had received when it became suspect.
     received: dict[Entry, int] = field(default_factory=dict)
+    failed_endings: int = 0  # attempts to end its session, once it has been cut
 
     def acquit(self, time: float) -> None:
         self.alive_at, self.evidence, self.suspect_since = time, None, NEVER
@@ -193,8 +195,8 @@ class StallMonitor:
     def _is_outdated(self, look: Look) -> bool:
         """A connect that hangs says nothing of the statements that began after it."""
         stalls = self._at(look.address).values()
-        if not stalls and not self._ending:
-            return True
+        if not self._stalls or not (stalls or self._ending):
+            return not self._ending
         has_hung = self._time - self._connecting_since >= self._timeout / 2
         return has_hung and not (stalls and all(s.evidence for s in self._stalls.values()))
 
@@ -219,8 +221,9 @@ class StallMonitor:
         for stall in self._at(look.address).values():
             if stall.evidence is _UNANSWERED and not look.is_on_spare:
                 stall.evidence = None  # it is not to be cut while the answer is on its way
-        for stall in self._ending:
-            await self._probe.end_session(other, stall.conn)
+        while self._ending:
+            await self._probe.end_session(other, self._ending[-1].conn)
+            self._ending.pop()
         if not (stalls := self._at(look.address)):
             return
 
@@ -242,4 +245,7 @@ class StallMonitor:
             stall.acquit(self._time)
 
     def on_finished(self, look: Look) -> None:
+        for stall in self._ending:
+            stall.failed_endings += 1
+        self._abandoned += (each for each in self._ending if each.failed_endings < _MOST_ENDINGS)
         self._look, self._ending = None, []

@@ -49,6 +49,7 @@ class Probe(StallProbe):
         return ConnectionError(message)
 
     async def end_session(self, other, conn):
+        await self._connector.step("end_session")
         self.ended.append(conn)
 
 
@@ -103,6 +104,26 @@ async def test_each_call_fails_just_within_the_timeout(timeout, new_ones_too, sp
     await asyncio.sleep(2)
     assert closes(pool)["broken"] == len(delays)
     assert len(connector.stall_probe.ended) == (0 if new_ones_too else len(delays))
+
+
+@pytest.mark.parametrize("mishap", [refuse, hang])
+@virtual
+async def test_an_abandoned_session_is_ended_though_the_first_attempt_fails(mishap):
+    pool, connector = await full_pool(ProbedConnector(), max_size=1)
+    connector.silence()
+    connector.once["end_session"] = mishap
+    await time_to_fail(pool)
+    await asyncio.sleep(30)
+    assert len(connector.stall_probe.ended) == 1
+
+
+@virtual
+async def test_a_session_that_cannot_be_ended_is_given_up():
+    pool, connector = await full_pool(ProbedConnector(end_session=refuse), max_size=1)
+    connector.silence()
+    await time_to_fail(pool)
+    await asyncio.sleep(300)
+    assert connector.calls["end_session"] < 20
 
 
 @virtual
