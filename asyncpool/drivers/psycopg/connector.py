@@ -231,7 +231,7 @@ class PsycopgConnector(PostgresConnector[Connection, Session]):
 
     def classify(self, conn: Connection, error: BaseException) -> Fault:
         session = self._session(conn)
-        if conn.closed or error is session.waiter.fatal_error():
+        if self.is_closed(conn) or error is session.waiter.fatal_error():
             return Fault.DEAD
         if isinstance(error, psycopg.Error):
             if error.sqlstate == postgres.UNKNOWN_PREPARED_STATEMENT:

@@ -518,3 +518,14 @@ async def test_psycopg_does_not_drop_a_statement_that_the_reset_has_dropped(open
             await conn.execute("select 1 / %s", [0], prepare=True)
     await pool.execute(INSERT, 1)
     assert await ids(pool) == [1]
+
+
+async def test_a_ping_that_finds_the_socket_closed_marks_the_connection(open_pool, url, relay):
+    link = relay(url)
+    pool = await open_pool(link.url)
+    async with pool.acquire() as conn:
+        lease = pool.lease_of(conn)
+        link.drop_all()
+        block_until(lambda: pool.connector.is_closed(lease.conn), "the hang-up")
+        lease.report_error(psycopg.OperationalError("the server closed the connection"))
+        assert lease.is_broken
